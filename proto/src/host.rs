@@ -1,0 +1,200 @@
+use std::{fmt, net::Ipv4Addr, str::FromStr};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{ActorId, actor::is_label};
+
+/// The DNS name in an authority: lower case, with no port and no trailing dot.
+/// `None` for an IP address and for anything that is not a name.
+pub fn normalize_host(authority: &[u8]) -> Option<String> {
+    let authority = str::from_utf8(authority).ok()?;
+    let (host, port) = authority.split_once(':').unwrap_or((authority, ""));
+    let host = host.strip_suffix('.').unwrap_or(host);
+    let is_name_byte = |b: u8| b.is_ascii_alphanumeric() || matches!(b, b'-' | b'.' | b'_');
+    let is_name = (1..=253).contains(&host.len())
+        && host.bytes().all(is_name_byte)
+        && port.bytes().all(|b| b.is_ascii_digit())
+        && host.parse::<Ipv4Addr>().is_err();
+    is_name.then(|| host.to_ascii_lowercase())
+}
+
+/// A host name with `{name}`, and optionally `{space}`, in it. A label holds at most one of
+/// them, so a host can match in only one way.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct HostPattern {
+    text: String,
+    labels: Vec<Label>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Label {
+    Fixed(String),
+    Part { part: Part, prefix: String, suffix: String },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Part {
+    Name,
+    Space,
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}; write a pattern like `{{name}}.{{space}}.example.com`")]
+pub struct InvalidPattern(&'static str);
+
+impl HostPattern {
+    pub const DEFAULT: &str = "{name}.{space}.localhost";
+
+    /// The actor that a normalized host names.
+    pub fn actor(&self, host: &str) -> Option<ActorId> {
+        let (mut name, mut space) = (None, None);
+        let mut given = host.split('.');
+        for label in &self.labels {
+            let given = given.next()?;
+            match label {
+                Label::Fixed(fixed) if fixed == given => {}
+                Label::Fixed(_) => return None,
+                Label::Part { part, prefix, suffix } => {
+                    let value =
+                        given.strip_prefix(prefix.as_str())?.strip_suffix(suffix.as_str())?;
+                    match part {
+                        Part::Name => name = Some(value),
+                        Part::Space => space = Some(value),
+                    }
+                }
+            }
+        }
+        if given.next().is_some() {
+            return None;
+        }
+        ActorId::from_parts(space, name?).ok()
+    }
+
+    /// The host of an actor; `None` if the pattern needs a space and the actor has none.
+    pub fn host(&self, actor: &ActorId) -> Option<String> {
+        let host = self.text.replace("{name}", actor.name());
+        match actor.space() {
+            Some(space) => Some(host.replace("{space}", space)),
+            None => (!host.contains("{space}")).then_some(host),
+        }
+    }
+}
+
+impl Label {
+    fn parse(text: &str) -> Result<Self, InvalidPattern> {
+        let found = [(Part::Name, "{name}"), (Part::Space, "{space}")]
+            .into_iter()
+            .find_map(|(part, mark)| Some((part, text.split_once(mark)?)));
+        match found {
+            None if is_label(text) => Ok(Self::Fixed(text.to_owned())),
+            Some((part, (prefix, suffix))) if is_label(&[prefix, "a", suffix].concat()) => {
+                Ok(Self::Part { part, prefix: prefix.to_owned(), suffix: suffix.to_owned() })
+            }
+            _ => Err(InvalidPattern(
+                "each part between dots must be a DNS label with at most one of {name} and {space}, and no port",
+            )),
+        }
+    }
+}
+
+impl FromStr for HostPattern {
+    type Err = InvalidPattern;
+
+    fn from_str(text: &str) -> Result<Self, InvalidPattern> {
+        let text = text.strip_suffix('.').unwrap_or(text).to_ascii_lowercase();
+        if text.matches("{name}").count() != 1 || text.matches("{space}").count() > 1 {
+            return Err(InvalidPattern("it needs {name} once, and {space} at most once"));
+        }
+        let labels = text.split('.').map(Label::parse).collect::<Result<_, _>>()?;
+        Ok(Self { text, labels })
+    }
+}
+
+impl TryFrom<String> for HostPattern {
+    type Error = InvalidPattern;
+
+    fn try_from(text: String) -> Result<Self, InvalidPattern> {
+        text.parse()
+    }
+}
+
+impl From<HostPattern> for String {
+    fn from(pattern: HostPattern) -> Self {
+        pattern.text
+    }
+}
+
+impl fmt::Display for HostPattern {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.text)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn actor(pattern: &str, authority: &str) -> Option<String> {
+        let pattern: HostPattern = pattern.parse().unwrap();
+        pattern.actor(&normalize_host(authority.as_bytes())?).map(String::from)
+    }
+
+    #[test]
+    fn case_port_and_trailing_dot_make_no_difference() {
+        for host in [
+            "a.demo.localhost",
+            "A.Demo.localhost:8080",
+            "a.demo.localhost.",
+            "a.demo.localhost.:1",
+        ] {
+            assert_eq!(actor(HostPattern::DEFAULT, host).as_deref(), Some("demo/a"));
+        }
+    }
+
+    #[test]
+    fn other_hosts_name_no_actor() {
+        for host in [
+            "",
+            "localhost",
+            "x.a.demo.localhost",
+            "a.demo.localhost.x",
+            "a..localhost",
+            "a.demo.localhost..",
+            "a.demo.localhost:x",
+            "[::1]:80",
+        ] {
+            assert_eq!(actor(HostPattern::DEFAULT, host), None, "{host}");
+        }
+        assert_eq!(actor("{name}.{space}.0.1", "127.0.0.1"), None);
+    }
+
+    #[test]
+    fn a_part_may_sit_inside_a_label() {
+        assert_eq!(actor("app-{name}.example.com", "app-x-y.example.com").as_deref(), Some("x-y"));
+        assert_eq!(actor("app-{name}.example.com", "app-.example.com"), None);
+    }
+
+    #[test]
+    fn ambiguous_patterns_are_refused() {
+        for bad in [
+            "",
+            "example.com",
+            "{space}.x",
+            "{name}.{name}",
+            "{name}-{space}.x",
+            "{name}.x:80",
+            "{name}.{team}",
+            "*.{name}",
+        ] {
+            assert!(bad.parse::<HostPattern>().is_err(), "{bad}");
+        }
+    }
+
+    #[test]
+    fn a_host_is_rendered_only_with_every_part() {
+        let pattern: HostPattern = HostPattern::DEFAULT.parse().unwrap();
+        assert_eq!(pattern.host(&"demo/a".parse().unwrap()).as_deref(), Some("a.demo.localhost"));
+        assert_eq!(pattern.host(&"a".parse().unwrap()), None);
+    }
+}

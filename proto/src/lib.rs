@@ -1,0 +1,33 @@
+//! What the filter and the coordinator both speak. Everything but the `grpc` feature builds for wasm32.
+
+mod actor;
+mod grpc_timeout;
+mod host;
+mod reason;
+
+pub use actor::{ActorId, InvalidActor};
+pub use grpc_timeout::parse_grpc_timeout;
+pub use host::{HostPattern, InvalidPattern, normalize_host};
+pub use reason::Reason;
+
+/// The `rouse.v1` messages.
+pub mod v1 {
+    include!(concat!(env!("OUT_DIR"), "/rouse.v1.rs"));
+
+    /// For gRPC reflection.
+    pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
+}
+
+pub const SERVICE: &str = "rouse.v1.Coordinator";
+
+/// Request headers that travel from the client to the coordinator and on to the backend.
+pub const TRACE_HEADERS: [&str; 3] = ["x-request-id", "traceparent", "tracestate"];
+
+/// Response headers by which an address says that it did not act on a request.
+pub const STALE_HEADERS: [&str; 2] = ["x-rouse-stale", "x-ate-assignment-stale"];
+
+/// A configured header name, in the lower case that Envoy uses. `None` if it is not one.
+pub fn header_name(text: &str) -> Option<String> {
+    let is_name_byte = |b: u8| b.is_ascii_alphanumeric() || matches!(b, b'-' | b'_' | b'.');
+    (!text.is_empty() && text.bytes().all(is_name_byte)).then(|| text.to_ascii_lowercase())
+}

@@ -1,0 +1,84 @@
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+macro_rules! reasons {
+    ($($variant:ident $name:literal $http:literal $grpc:ident $text:literal,)*) => {
+        /// Why a request was not served. Also names what a resume is waiting on.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+        pub enum Reason {
+            $(#[doc = $text] #[serde(rename = $name)] $variant,)*
+        }
+
+        impl Reason {
+            pub const ALL: &[Self] = &[$(Self::$variant,)*];
+
+            pub fn name(self) -> &'static str {
+                match self { $(Self::$variant => $name,)* }
+            }
+
+            pub fn http_status(self) -> u16 {
+                match self { $(Self::$variant => $http,)* }
+            }
+
+            pub fn grpc_status(self) -> u8 {
+                match self { $(Self::$variant => $grpc,)* }
+            }
+
+            /// A sentence that any client may see.
+            pub fn text(self) -> &'static str {
+                match self { $(Self::$variant => $text,)* }
+            }
+        }
+    };
+}
+
+const INVALID_ARGUMENT: u8 = 3;
+const DEADLINE_EXCEEDED: u8 = 4;
+const NOT_FOUND: u8 = 5;
+const PERMISSION_DENIED: u8 = 7;
+const RESOURCE_EXHAUSTED: u8 = 8;
+const FAILED_PRECONDITION: u8 = 9;
+const UNAVAILABLE: u8 = 14;
+
+reasons! {
+    InvalidActor "invalid_actor" 404 NOT_FOUND "The request names no valid actor.",
+    InvalidDeadline "invalid_deadline" 400 INVALID_ARGUMENT "The hold or grpc-timeout is malformed.",
+    ActorNotFound "actor_not_found" 404 NOT_FOUND "There is no such actor.",
+    ActorDenied "actor_denied" 403 PERMISSION_DENIED "The actor may not be woken.",
+    ActorFailed "actor_failed" 502 FAILED_PRECONDITION "The actor cannot start, and a retry will not help.",
+    ActorAsleep "actor_asleep" 503 UNAVAILABLE "The actor is asleep, and this route does not wake it.",
+    TooManyWaiters "too_many_waiters" 503 RESOURCE_EXHAUSTED "Too many requests are already waiting.",
+    StaleRoute "stale_route" 503 UNAVAILABLE "The actor was not at its address. Nothing was acted on.",
+    ResumeInProgress "resume_in_progress" 504 DEADLINE_EXCEEDED "The actor is still starting.",
+    ActorLocked "actor_locked" 503 UNAVAILABLE "Another operation on the actor is under way.",
+    NoCapacity "no_capacity" 503 UNAVAILABLE "There is no room to start the actor.",
+    BackendUnavailable "backend_unavailable" 503 UNAVAILABLE "The platform that runs the actor is not answering.",
+    LeaseStoreUnavailable "lease_store_unavailable" 503 UNAVAILABLE "The lease store is not answering.",
+    CoordinatorUnavailable "coordinator_unavailable" 503 UNAVAILABLE "No coordinator is answering.",
+}
+
+impl Reason {
+    pub fn from_name(name: &str) -> Option<Self> {
+        Self::ALL.iter().copied().find(|reason| reason.name() == name)
+    }
+
+    /// Whether waiting may clear it. These are given at the deadline, the rest at once.
+    pub fn is_transient(self) -> bool {
+        matches!(
+            self,
+            Self::ResumeInProgress
+                | Self::ActorLocked
+                | Self::NoCapacity
+                | Self::BackendUnavailable
+                | Self::LeaseStoreUnavailable
+                | Self::CoordinatorUnavailable
+        )
+    }
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
