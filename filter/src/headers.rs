@@ -1,0 +1,118 @@
+//! The headers that the filter reads, picked out in one pass. Values are bytes: a client may
+//! send anything.
+
+use rouse_proto::{STALE_HEADERS, TRACE_HEADERS};
+
+use crate::hold;
+
+pub const HOLD: &str = "x-rouse-hold-ms";
+pub const HELD: &str = "x-rouse-held-ms";
+pub const REASON: &str = "x-rouse-reason";
+pub const TICKET: &str = "x-rouse-replay";
+pub const GRPC_TIMEOUT: &str = "grpc-timeout";
+
+const LONGEST_TRACE_VALUE: usize = 512;
+
+#[derive(Debug, Default)]
+pub struct RequestHead<'a> {
+    pub authority: &'a [u8],
+    pub path: &'a [u8],
+    pub is_grpc: bool,
+    pub content_length: Option<u64>,
+    pub actor: Option<&'a [u8]>,
+    pub hold: Option<&'a [u8]>,
+    pub grpc_timeout: Option<&'a [u8]>,
+    pub ticket: Option<&'a [u8]>,
+    /// The names of all `x-rouse-*` headers.
+    pub rouse_headers: Vec<&'a str>,
+    trace: [&'a [u8]; TRACE_HEADERS.len()],
+}
+
+impl<'a> RequestHead<'a> {
+    pub fn read(
+        pairs: impl Iterator<Item = (&'a [u8], &'a [u8])>,
+        actor_header: Option<&str>,
+    ) -> Self {
+        let mut head = Self::default();
+        for (name, value) in pairs {
+            if actor_header.is_some_and(|header| header.as_bytes() == name) {
+                set_once(&mut head.actor, value);
+            }
+            match name {
+                b":authority" => head.authority = value,
+                b":path" => head.path = value,
+                b"content-type" => head.is_grpc = is_grpc(value),
+                b"content-length" => head.content_length = hold::parse_number(value),
+                _ if name == GRPC_TIMEOUT.as_bytes() => set_once(&mut head.grpc_timeout, value),
+                _ if name.starts_with(b"x-rouse-") => head.read_rouse_header(name, value),
+                _ => {
+                    let mut slots = TRACE_HEADERS.iter().zip(&mut head.trace);
+                    if let Some((_, slot)) = slots.find(|(header, _)| header.as_bytes() == name) {
+                        *slot = value;
+                    }
+                }
+            }
+        }
+        head
+    }
+
+    fn read_rouse_header(&mut self, name: &'a [u8], value: &'a [u8]) {
+        if name == HOLD.as_bytes() {
+            set_once(&mut self.hold, value);
+        } else if name == TICKET.as_bytes() {
+            set_once(&mut self.ticket, value);
+        }
+        self.rouse_headers.extend(str::from_utf8(name));
+    }
+
+    /// The trace headers that are fit to be gRPC metadata. A bad one would fail the call, or
+    /// the connection that other requests share.
+    pub fn trace_metadata(&self) -> Vec<(&'static str, Vec<u8>)> {
+        let is_fit = |value: &[u8]| {
+            (1..=LONGEST_TRACE_VALUE).contains(&value.len())
+                && value.iter().all(|b| (b' '..=b'~').contains(b))
+        };
+        TRACE_HEADERS
+            .into_iter()
+            .zip(self.trace.map(<[u8]>::trim_ascii))
+            .filter(|(_, value)| is_fit(value))
+            .map(|(name, value)| (name, value.to_vec()))
+            .collect()
+    }
+}
+
+/// A repeated header becomes empty, which is malformed: hops could disagree on which one counts.
+fn set_once<'a>(slot: &mut Option<&'a [u8]>, value: &'a [u8]) {
+    *slot = Some(if slot.is_some() { b"" } else { value });
+}
+
+/// Envoy's own test, which leaves gRPC-Web out.
+fn is_grpc(content_type: &[u8]) -> bool {
+    matches!(content_type.strip_prefix(b"application/grpc"), Some([] | [b'+', ..]))
+}
+
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct ResponseHead {
+    /// The address says that it does not serve this actor.
+    pub is_stale: bool,
+    /// Looks like Envoy's own reply to a failed connection.
+    pub is_unavailable: bool,
+    /// A replay has already refused the request.
+    pub has_reason: bool,
+    pub held: Option<u64>,
+}
+
+impl ResponseHead {
+    pub fn read<'a>(pairs: impl Iterator<Item = (&'a [u8], &'a [u8])>) -> Self {
+        let mut head = Self::default();
+        for (name, value) in pairs {
+            match (name, value) {
+                (b":status", b"503") | (b"grpc-status", b"14") => head.is_unavailable = true,
+                _ if name == REASON.as_bytes() => head.has_reason = true,
+                _ if name == HELD.as_bytes() => head.held = hold::parse_number(value),
+                _ => head.is_stale |= STALE_HEADERS.iter().any(|stale| stale.as_bytes() == name),
+            }
+        }
+        head
+    }
+}

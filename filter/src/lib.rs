@@ -1,0 +1,26 @@
+//! The Envoy filter. `host` talks to Envoy; every other module is a decision made from plain data.
+
+// A panic strands every request that is paused on its worker.
+#![cfg_attr(
+    not(test),
+    deny(clippy::panic, clippy::unwrap_used, clippy::expect_used, clippy::indexing_slicing)
+)]
+
+pub mod admit;
+pub mod cache;
+pub mod config;
+pub mod headers;
+pub mod hold;
+pub mod refusal;
+pub mod route_metadata;
+pub mod ticket;
+pub mod wait;
+pub mod wire;
+
+#[cfg(all(target_arch = "wasm32", not(test)))]
+mod host;
+#[cfg(test)]
+mod tests;
+
+/// A time on the monotonic clock, or a span of it.
+pub type Millis = u64;

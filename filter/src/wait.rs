@@ -1,0 +1,144 @@
+//! One paused request: when to call the coordinator, and what its answers mean.
+
+use std::net::SocketAddr;
+
+use prost::Message;
+use rouse_proto::{
+    Reason,
+    v1::{WakeRequest, WakeResponse, wake_response::Outcome},
+};
+
+use crate::{Millis, admit::Request};
+
+/// The pause before each replay. An address that passes the ready check and still turns the
+/// request away is one that the backend has yet to correct.
+const REPLAY_DELAYS: [Millis; 5] = [0, 50, 200, 500, 1000];
+const FIRST_BACKOFF: Millis = 20;
+const LONGEST_BACKOFF: Millis = 200;
+/// Envoy reads a timeout under 1 ms as none, and its timers may fire within the millisecond.
+const SHORTEST_CALL: Millis = 1;
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Step {
+    Call {
+        timeout: Millis,
+    },
+    /// Ask again at this time.
+    Sleep {
+        until: Millis,
+    },
+    Release {
+        address: String,
+        valid_until: Millis,
+    },
+    Refuse(Reason),
+}
+
+/// What a `Wake` call came back with.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Answer {
+    Route {
+        address: String,
+        valid: Millis,
+        waited: bool,
+    },
+    Refusal {
+        reason: Reason,
+        waited: bool,
+    },
+    /// It failed in transport, made no sense, or reached a draining replica.
+    Lost,
+}
+
+impl Answer {
+    pub fn decode(bytes: &[u8]) -> Self {
+        match WakeResponse::decode(bytes).ok().and_then(|response| response.outcome) {
+            Some(Outcome::Route(route)) if route.address.parse::<SocketAddr>().is_ok() => {
+                Self::Route { address: route.address, valid: route.valid_ms, waited: route.waited }
+            }
+            Some(Outcome::Refusal(refusal)) => Self::Refusal {
+                reason: Reason::from_name(&refusal.reason).unwrap_or(Reason::BackendUnavailable),
+                waited: refusal.waited,
+            },
+            _ => Self::Lost,
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct Wait {
+    pub request: Request,
+    called: Millis,
+    lost_calls: u32,
+}
+
+impl Wait {
+    pub fn start(request: Request, now: Millis) -> (Self, Step) {
+        let mut wait = Self { request, called: now, lost_calls: 0 };
+        let step = match wait.request.replays.checked_sub(1) {
+            None => wait.on_time(now),
+            Some(earlier) => match REPLAY_DELAYS.get(usize::from(earlier)) {
+                Some(delay) if now + delay + SHORTEST_CALL >= wait.request.deadline => {
+                    Step::Refuse(Reason::StaleRoute)
+                }
+                Some(0) => wait.on_time(now),
+                Some(delay) => Step::Sleep { until: now + delay },
+                None => Step::Refuse(Reason::StaleRoute),
+            },
+        };
+        (wait, step)
+    }
+
+    pub fn message(&self) -> Vec<u8> {
+        WakeRequest {
+            actor: self.request.actor.as_str().to_owned(),
+            mode: self.request.mode.into(),
+            failed_address: self.request.failed_address.clone().unwrap_or_default(),
+            unreplayable: !self.request.replayable,
+        }
+        .encode_to_vec()
+    }
+
+    /// After a `Sleep`.
+    pub fn on_time(&mut self, now: Millis) -> Step {
+        let timeout = self.request.deadline.saturating_sub(now);
+        if timeout >= SHORTEST_CALL {
+            self.called = now;
+            Step::Call { timeout }
+        } else if self.lost_calls > 0 {
+            Step::Refuse(Reason::CoordinatorUnavailable)
+        } else if self.request.replays > 0 {
+            Step::Refuse(Reason::StaleRoute)
+        } else {
+            Step::Refuse(Reason::ResumeInProgress)
+        }
+    }
+
+    pub fn on_answer(&mut self, answer: Answer, now: Millis, rng: &mut fastrand::Rng) -> Step {
+        match answer {
+            Answer::Route { address, valid, waited } => {
+                self.request.waited |= waited;
+                Step::Release { address, valid_until: self.called.saturating_add(valid) }
+            }
+            Answer::Refusal { reason, waited } => {
+                self.request.waited |= waited;
+                Step::Refuse(reason)
+            }
+            Answer::Lost => self.on_lost_call(now, rng),
+        }
+    }
+
+    fn on_lost_call(&mut self, now: Millis, rng: &mut fastrand::Rng) -> Step {
+        // The replica that died may have started the resume, and the next may find it done.
+        self.request.waited |= now.saturating_sub(self.called) >= FIRST_BACKOFF;
+        self.lost_calls = self.lost_calls.saturating_add(1);
+        if now + SHORTEST_CALL >= self.request.deadline {
+            return Step::Refuse(Reason::CoordinatorUnavailable);
+        }
+        if self.lost_calls == 1 {
+            return self.on_time(now);
+        }
+        let backoff = (FIRST_BACKOFF << (self.lost_calls - 2).min(8)).min(LONGEST_BACKOFF);
+        Step::Sleep { until: self.request.deadline.min(now + rng.u64(backoff / 2..=backoff)) }
+    }
+}
