@@ -1,0 +1,154 @@
+//! The flags that say which backend to use, and how to reach it.
+
+use std::{path::PathBuf, sync::Arc, time::Duration};
+
+use anyhow::{Context, bail, ensure};
+use clap::builder::BoolishValueParser;
+use url::Url;
+
+use super::values;
+use crate::{
+    backend::{
+        Backend,
+        credentials::Credentials,
+        http::HttpBackend,
+        substrate::{Api, SubstrateBackend, Workers},
+    },
+    net::{
+        Dialer, FlagFile, HostPort,
+        tls::{self, Identity},
+    },
+    ready::Probe,
+};
+
+const FORM: &str = "--backend: write http://HOST:PORT[/PATH], https://… or substrate://HOST:PORT";
+const DEFAULT_SUBSTRATE_ROUTE_TTL: Duration = Duration::from_secs(5);
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Backend")]
+pub struct BackendFlags {
+    /// The platform: http://…, https://… or substrate://HOST:PORT
+    #[arg(long, env = "ROUSE_BACKEND", value_name = "URL", hide_env_values = true)]
+    pub backend: Option<String>,
+    /// The only bound on one lookup
+    #[arg(long, env = "ROUSE_LOOKUP_TIMEOUT", value_name = "TIME", default_value = "2s", value_parser = values::duration)]
+    pub lookup_timeout: Duration,
+    /// The only bound on one resume call
+    #[arg(long, env = "ROUSE_RESUME_TIMEOUT", value_name = "TIME", default_value = "5m", value_parser = values::duration)]
+    pub resume_timeout: Duration,
+    /// After a resume, wait for: tcp, http:/PATH or none [default: tcp; none for Substrate]
+    #[arg(long, env = "ROUSE_READY_CHECK", value_name = "CHECK")]
+    ready_check: Option<Probe>,
+    /// CA certificates to trust [default: the system's]
+    #[arg(long, env = "ROUSE_BACKEND_CA", value_name = "FILE")]
+    backend_ca: Option<PathBuf>,
+    /// Client certificate chain
+    #[arg(long, env = "ROUSE_BACKEND_CERT", value_name = "FILE")]
+    backend_cert: Option<PathBuf>,
+    /// Its key [default: in the certificate's file]
+    #[arg(long, env = "ROUSE_BACKEND_KEY", value_name = "FILE", requires = "backend_cert")]
+    backend_key: Option<PathBuf>,
+    /// Bearer token to send
+    #[arg(long, env = "ROUSE_BACKEND_TOKEN_FILE", value_name = "FILE")]
+    backend_token_file: Option<PathBuf>,
+    /// Name in the backend's certificate [default: the URL's host]
+    #[arg(long, env = "ROUSE_BACKEND_SERVER_NAME", value_name = "NAME", value_parser = values::server_name)]
+    backend_server_name: Option<String>,
+    /// Use no TLS to substrate://
+    #[arg(long, env = "ROUSE_BACKEND_PLAINTEXT", value_parser = BoolishValueParser::new())]
+    backend_plaintext: bool,
+    /// The version that ateapi runs [default: 2026-08]
+    #[arg(long, env = "ROUSE_SUBSTRATE_API", value_name = "VERSION")]
+    substrate_api: Option<Api>,
+    /// The workers' port [default: 443; 80 for 2026-07]
+    #[arg(long, env = "ROUSE_SUBSTRATE_WORKER_PORT", value_name = "PORT", value_parser = clap::value_parser!(u16).range(1..))]
+    substrate_worker_port: Option<u16>,
+    /// How long Envoy may cache a worker's address [default: 5s; always 0s for 2026-07]
+    #[arg(long, env = "ROUSE_SUBSTRATE_ROUTE_TTL", value_name = "TIME", value_parser = values::duration_or_zero)]
+    substrate_route_ttl: Option<Duration>,
+}
+
+impl BackendFlags {
+    pub fn is_substrate(&self) -> bool {
+        self.url().is_ok_and(|url| url.scheme() == "substrate")
+    }
+
+    pub fn ready_check(&self) -> Probe {
+        self.ready_check.clone().unwrap_or(if self.is_substrate() {
+            Probe::None
+        } else {
+            Probe::Tcp
+        })
+    }
+
+    pub fn backend(&self) -> anyhow::Result<Arc<dyn Backend>> {
+        let url = self.url()?;
+        let (uses_tls, default_port) = match url.scheme() {
+            "http" => (false, 80),
+            "https" if self.backend_plaintext => {
+                bail!("--backend-plaintext: remove it, or use an http:// URL")
+            }
+            "https" => (true, 443),
+            "substrate" if matches!(url.path(), "" | "/") => (!self.backend_plaintext, 443),
+            _ => bail!(FORM),
+        };
+        let peer = HostPort::of_url(&url, default_port).context(FORM)?;
+        let token_file = FlagFile::given("--backend-token-file", self.backend_token_file.as_ref());
+        let credentials = Credentials::new(self.dialer(uses_tls)?, token_file)?;
+        if self.is_substrate() {
+            let api = self.substrate_api.unwrap_or_default();
+            return Ok(Arc::new(SubstrateBackend::new(
+                peer,
+                credentials,
+                api,
+                self.workers(api)?,
+            )?));
+        }
+        ensure!(
+            self.substrate_api.is_none()
+                && self.substrate_worker_port.is_none()
+                && self.substrate_route_ttl.is_none(),
+            "--substrate-api, --substrate-worker-port and --substrate-route-ttl need a substrate:// URL in --backend"
+        );
+        Ok(Arc::new(HttpBackend::new(&url, peer, credentials).context(FORM)?))
+    }
+
+    // Not parsed by clap, whose errors would repeat a password.
+    fn url(&self) -> anyhow::Result<Url> {
+        let url = self.backend.as_deref().and_then(|text| Url::parse(text).ok()).context(FORM)?;
+        ensure!(url.query().is_none() && url.fragment().is_none(), "{FORM}, with no query");
+        ensure!(
+            url.username().is_empty() && url.password().is_none(),
+            "--backend: take the login out of the URL, and use --backend-token-file or --backend-cert"
+        );
+        Ok(url)
+    }
+
+    fn dialer(&self, uses_tls: bool) -> anyhow::Result<Dialer> {
+        let ca = FlagFile::given("--backend-ca", self.backend_ca.as_ref());
+        let identity = Identity::given(
+            FlagFile::given("--backend-cert", self.backend_cert.as_ref()),
+            FlagFile::given("--backend-key", self.backend_key.as_ref()),
+        );
+        if !uses_tls {
+            ensure!(
+                ca.is_none() && identity.is_none() && self.backend_server_name.is_none(),
+                "--backend-ca, --backend-cert and --backend-server-name need TLS: use https://, or substrate:// without --backend-plaintext"
+            );
+            return Ok(Dialer::default());
+        }
+        let config = tls::client(ca, identity, self.is_substrate().then_some(b"h2"))?;
+        Ok(Dialer { tls: Some(Arc::new(config)), server_name: self.backend_server_name.clone() })
+    }
+
+    fn workers(&self, api: Api) -> anyhow::Result<Workers> {
+        let route_ttl = match (api.workers_check_identity(), self.substrate_route_ttl) {
+            (true, given) => given.unwrap_or(DEFAULT_SUBSTRATE_ROUTE_TTL),
+            (false, None | Some(Duration::ZERO)) => Duration::ZERO,
+            (false, Some(_)) => bail!(
+                "--substrate-route-ttl: remove it; {api} workers do not check which actor a request is for, so no route may be cached"
+            ),
+        };
+        Ok(Workers { port: self.substrate_worker_port.unwrap_or(api.worker_port()), route_ttl })
+    }
+}

@@ -1,0 +1,53 @@
+//! `rouse doctor`.
+
+use anyhow::ensure;
+use rouse_proto::ActorId;
+
+use super::{backend_flags::BackendFlags, store_flags::StoreFlags};
+use crate::{
+    doctor::{Report, backend::BackendExam, valkey::examine_valkey},
+    lease::{LeaseStore, memory::MemoryStore, valkey::ValkeyStore},
+};
+
+/// Takes the same flags and ROUSE_* variables as `rouse serve`.
+#[derive(clap::Args)]
+pub struct Flags {
+    /// An actor to test the backend with. It is woken
+    #[arg(long, requires = "backend")]
+    actor: Option<ActorId>,
+    #[command(flatten)]
+    backend: BackendFlags,
+    #[command(flatten)]
+    store: StoreFlags,
+}
+
+impl Flags {
+    pub async fn run(self) -> anyhow::Result<()> {
+        let valkey = self.store.valkey()?.map(ValkeyStore::connect);
+        let backend = self.backend.backend.is_some().then(|| self.backend.backend()).transpose()?;
+        ensure!(
+            valkey.is_some() || backend.is_some(),
+            "nothing to check: give --valkey, --backend, or both"
+        );
+
+        let mut report = Report::default();
+        let memory = MemoryStore::default();
+        let mut store: &dyn LeaseStore = &memory;
+        if let Some(valkey) = &valkey
+            && examine_valkey(valkey, &mut report).await.is_some()
+        {
+            store = valkey;
+        }
+        if let Some(backend) = backend {
+            let exam = BackendExam {
+                backend: &*backend,
+                store,
+                ready: self.backend.ready_check(),
+                lookup_timeout: self.backend.lookup_timeout,
+                resume_timeout: self.backend.resume_timeout,
+            };
+            exam.run(self.actor.as_ref(), &mut report).await;
+        }
+        report.conclude()
+    }
+}

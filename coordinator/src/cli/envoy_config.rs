@@ -1,0 +1,250 @@
+//! `rouse envoy-config`.
+
+use std::{
+    collections::BTreeMap,
+    net::{IpAddr, SocketAddr},
+    path::{PathBuf, absolute},
+    time::Duration,
+};
+
+use anyhow::{bail, ensure};
+use rouse_proto::{ActorId, HostPattern, normalize_host};
+use serde_json::json;
+
+use super::{values, wake::CoordinatorTls};
+use crate::{
+    backend::substrate::Api,
+    envoy::{ClientTls, Gateway, SUBSTRATE_HOSTS, module, secrets::SecretFiles},
+    net::{FlagFile, HostPort, tls::Identity},
+};
+
+const DEFAULT_HOLD: Duration = Duration::from_secs(15);
+/// Outlasts the 30 s lock that a crashed ateapi leaves behind.
+const SUBSTRATE_HOLD: Duration = Duration::from_secs(40);
+const SUBSTRATE_WORKER_URIS: &str = "spiffe://cluster.local/";
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Preset {
+    Substrate,
+}
+
+#[derive(clap::Args)]
+pub struct Flags {
+    /// The filter module [default: rouse_filter.wasm as installed with this binary]
+    #[arg(long, value_name = "PATH")]
+    wasm: Option<PathBuf>,
+    /// A coordinator, or a DNS name for several; repeatable
+    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:7400")]
+    coordinator: Vec<HostPort>,
+    /// Where clients connect
+    #[arg(long, value_name = "IP:PORT", default_value = "127.0.0.1:8080", value_parser = values::listen_address)]
+    listen: SocketAddr,
+    /// Envoy's admin interface
+    #[arg(long, value_name = "IP:PORT", default_value = "127.0.0.1:9901", value_parser = values::listen_address)]
+    admin: SocketAddr,
+    /// How a host names its actor; {space} is optional [default: {name}.{space}.localhost]
+    #[arg(long, value_name = "PATTERN")]
+    host_pattern: Option<HostPattern>,
+    /// A header whose value, space/name, wins over the host
+    #[arg(long, value_name = "NAME", value_parser = header_name)]
+    actor_header: Option<String>,
+    /// A custom domain; repeatable
+    #[arg(long, value_name = "HOST=ACTOR", value_parser = custom_host)]
+    host: Vec<(String, ActorId)>,
+    /// How long a request waits; keep it above the TTL of any lock in the backend [default: 15s]
+    #[arg(long, value_name = "TIME", value_parser = values::duration_or_zero)]
+    hold: Option<Duration>,
+    /// The most that a request may ask for
+    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = values::duration)]
+    max_hold: Duration,
+    /// Paths that never wake an actor; repeatable
+    #[arg(long, value_name = "PREFIX", value_parser = path_prefix)]
+    no_wake_path: Vec<String>,
+    /// Routes cached by each Envoy worker; 0 turns the cache off
+    #[arg(long, value_name = "N", default_value = "20000", value_parser = clap::value_parser!(u32).range(..=1_000_000))]
+    cached_routes: u32,
+    /// Near this much heap, Envoy sheds new requests
+    #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = values::memory)]
+    max_memory: u64,
+    /// Write a JSON line for each request here, like /dev/stdout
+    #[arg(long, value_name = "PATH")]
+    access_log: Option<PathBuf>,
+    /// Defaults and safeguards for one platform
+    #[arg(long)]
+    preset: Option<Preset>,
+    /// The version that ateapi runs [default: 2026-08]
+    #[arg(long, value_name = "VERSION", requires = "preset")]
+    substrate_api: Option<Api>,
+    /// Do not open the module and certificates, because they exist only where Envoy runs
+    #[arg(long)]
+    skip_file_checks: bool,
+
+    /// Certificate chain shown to clients
+    #[arg(long, value_name = "FILE", help_heading = "TLS")]
+    tls_cert: Option<PathBuf>,
+    /// Its key [default: in the certificate's file]
+    #[arg(long, value_name = "FILE", requires = "tls_cert", help_heading = "TLS")]
+    tls_key: Option<PathBuf>,
+    /// Use TLS to actors, and trust these CA certificates
+    #[arg(long, value_name = "FILE", help_heading = "TLS")]
+    upstream_ca: Option<PathBuf>,
+    /// Certificate chain shown to actors
+    #[arg(long, value_name = "FILE", requires = "upstream_ca", help_heading = "TLS")]
+    upstream_cert: Option<PathBuf>,
+    /// Its key [default: in the certificate's file]
+    #[arg(long, value_name = "FILE", requires = "upstream_cert", help_heading = "TLS")]
+    upstream_key: Option<PathBuf>,
+    /// Accept only actors whose certificate has a URI that starts so
+    #[arg(long, value_name = "PREFIX", requires = "upstream_ca", help_heading = "TLS", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    upstream_uri_prefix: Option<String>,
+    /// Where to write the files through which Envoy follows rotating certificates
+    #[arg(long, value_name = "DIR", default_value = "rouse-sds", help_heading = "TLS")]
+    sds_dir: PathBuf,
+    #[command(flatten)]
+    coordinator_tls: CoordinatorTls,
+}
+
+impl Flags {
+    pub fn render(self) -> anyhow::Result<String> {
+        let substrate = self.preset.map(|Preset::Substrate| self.substrate_api.unwrap_or_default());
+        let (default_hosts, default_hold) = match substrate {
+            Some(_) => (SUBSTRATE_HOSTS, SUBSTRATE_HOLD),
+            None => (HostPattern::DEFAULT, DEFAULT_HOLD),
+        };
+        let hold = self.hold.unwrap_or(default_hold.min(self.max_hold));
+        ensure!(
+            hold <= self.max_hold,
+            "--hold is above --max-hold ({:?}); lower it, or raise --max-hold",
+            self.max_hold
+        );
+        ensure!(
+            self.listen != self.admin || self.listen.port() == 0,
+            "--listen and --admin need different ports"
+        );
+        let host_pattern = self.host_pattern.clone().map_or_else(|| default_hosts.parse(), Ok)?;
+        ensure!(
+            substrate.is_none() || host_pattern.to_string().contains("{space}"),
+            "--host-pattern: add {{space}}, since every Substrate actor has an atespace"
+        );
+
+        let secrets = SecretFiles { folder: self.sds_dir.clone(), check: !self.skip_file_checks };
+        let identity = Identity::given(
+            FlagFile::given("--tls-cert", self.tls_cert.as_ref()),
+            FlagFile::given("--tls-key", self.tls_key.as_ref()),
+        );
+        let mut coordinators = self.coordinator.clone();
+        coordinators.sort_unstable();
+        coordinators.dedup();
+        Gateway {
+            wasm: self.module()?,
+            hosts: self.hosts()?,
+            listener_identity: identity.map(|identity| secrets.identity(&identity)).transpose()?,
+            actor_tls: self.actor_tls(substrate, &secrets)?,
+            coordinator_tls: self.tls_to_coordinators(&secrets)?,
+            listen: self.listen,
+            admin: self.admin,
+            coordinators,
+            host_pattern,
+            actor_header: self.actor_header,
+            hold,
+            max_hold: self.max_hold,
+            no_wake_paths: self.no_wake_path,
+            cached_routes: self.cached_routes as usize,
+            max_memory: self.max_memory,
+            access_log: self.access_log.map(absolute).transpose()?,
+            substrate,
+        }
+        .render()
+    }
+
+    fn module(&self) -> anyhow::Result<PathBuf> {
+        let path = self.wasm.clone().map_or_else(module::installed, Ok)?;
+        if !self.skip_file_checks {
+            module::check(&path)?;
+        }
+        Ok(absolute(path)?)
+    }
+
+    fn hosts(&self) -> anyhow::Result<BTreeMap<String, ActorId>> {
+        let mut hosts = BTreeMap::new();
+        for (host, actor) in &self.host {
+            let other = hosts.insert(host.clone(), actor.clone());
+            ensure!(
+                other.is_none_or(|other| other == *actor),
+                "--host: {host} names two actors; keep one"
+            );
+        }
+        Ok(hosts)
+    }
+
+    fn actor_tls(
+        &self,
+        substrate: Option<Api>,
+        secrets: &SecretFiles,
+    ) -> anyhow::Result<Option<ClientTls>> {
+        let ca = FlagFile::given("--upstream-ca", self.upstream_ca.as_ref());
+        let identity = Identity::given(
+            FlagFile::given("--upstream-cert", self.upstream_cert.as_ref()),
+            FlagFile::given("--upstream-key", self.upstream_key.as_ref()),
+        );
+        match substrate {
+            Some(api) if api.workers_check_identity() && identity.is_none() => {
+                bail!(
+                    "--substrate-api {api} workers speak mTLS; give --upstream-ca and --upstream-cert"
+                )
+            }
+            Some(api) if !api.workers_check_identity() && ca.is_some() => {
+                bail!("--substrate-api {api} workers speak no TLS; remove the --upstream-* flags")
+            }
+            _ => {}
+        }
+        let Some(ca) = ca else { return Ok(None) };
+        let prefix =
+            self.upstream_uri_prefix.as_deref().or(substrate.map(|_| SUBSTRATE_WORKER_URIS));
+        Ok(Some(ClientTls {
+            ca: secrets.ca(&ca)?,
+            identity: identity.map(|identity| secrets.identity(&identity)).transpose()?,
+            server_name: None,
+            accepted_names: prefix
+                .iter()
+                .map(|p| json!({"san_type": "URI", "matcher": {"prefix": p}}))
+                .collect(),
+        }))
+    }
+
+    fn tls_to_coordinators(&self, secrets: &SecretFiles) -> anyhow::Result<Option<ClientTls>> {
+        let flags = &self.coordinator_tls;
+        let Some(ca) = flags.ca() else { return Ok(None) };
+        let names: Vec<&String> = match &flags.coordinator_server_name {
+            Some(name) => vec![name],
+            None => self.coordinator.iter().map(|peer| &peer.host).collect(),
+        };
+        let is_ip = |name: &str| name.parse::<IpAddr>().is_ok();
+        let matcher = |name: &&String| json!({"san_type": if is_ip(name) { "IP_ADDRESS" } else { "DNS" }, "matcher": {"exact": name}});
+        Ok(Some(ClientTls {
+            ca: secrets.ca(&ca)?,
+            identity: flags.identity().map(|identity| secrets.identity(&identity)).transpose()?,
+            server_name: names.iter().find(|name| !is_ip(name)).map(|name| name.to_string()),
+            accepted_names: names.iter().map(matcher).collect(),
+        }))
+    }
+}
+
+fn header_name(text: &str) -> Result<String, &'static str> {
+    rouse_proto::header_name(text).ok_or("write a header name, like x-actor")
+}
+
+fn custom_host(text: &str) -> Result<(String, ActorId), String> {
+    let parts = text
+        .split_once('=')
+        .and_then(|(host, actor)| Some((normalize_host(host.as_bytes())?, actor)));
+    let (host, actor) = parts.ok_or("write HOST=ACTOR, like app.example.com=demo/app")?;
+    Ok((host, actor.parse::<ActorId>().map_err(|error| error.to_string())?))
+}
+
+fn path_prefix(text: &str) -> Result<String, &'static str> {
+    let is_path = text.starts_with('/') && text.bytes().all(|b| b.is_ascii_graphic());
+    is_path
+        .then(|| text.to_owned())
+        .ok_or("write the start of a path as clients send it, like /healthz")
+}

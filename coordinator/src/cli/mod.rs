@@ -1,0 +1,63 @@
+//! The command line.
+
+mod backend_flags;
+mod doctor;
+mod envoy_config;
+mod serve;
+mod status;
+mod store_flags;
+mod values;
+mod wake;
+
+use std::io::{ErrorKind, Write};
+
+use clap::{CommandFactory, Parser};
+
+/// Holds requests for sleeping actors in Envoy, and wakes them.
+#[derive(Parser)]
+#[command(name = "rouse", version)]
+enum Command {
+    /// Run a coordinator
+    Serve(serve::Flags),
+    /// Print a complete Envoy bootstrap
+    EnvoyConfig(envoy_config::Flags),
+    /// List the resumes under way on all replicas
+    Status(status::Flags),
+    /// Wake an actor and print its address
+    Wake(wake::Flags),
+    /// Check that Valkey and a backend do what Rouse needs
+    Doctor(doctor::Flags),
+    /// Print a completion script
+    Completions { shell: clap_complete::Shell },
+}
+
+pub fn run() -> anyhow::Result<()> {
+    match Command::parse() {
+        Command::Serve(flags) => block_on(flags.run()),
+        Command::EnvoyConfig(flags) => print(&flags.render()?),
+        Command::Status(flags) => print(&block_on(flags.run())?),
+        Command::Wake(flags) => print(&block_on(flags.run())?),
+        Command::Doctor(flags) => block_on(flags.run()),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Command::command(), "rouse", &mut script);
+            print(&String::from_utf8(script)?)
+        }
+    }
+}
+
+fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    let runtime = tokio::runtime::Runtime::new()?;
+    let result = runtime.block_on(work);
+    // A DNS lookup that hangs must not hold up the exit.
+    runtime.shutdown_background();
+    result
+}
+
+/// A reader that has had enough, such as `head`, is no error.
+pub(crate) fn print(text: &str) -> anyhow::Result<()> {
+    match std::io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
+}

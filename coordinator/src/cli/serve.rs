@@ -1,0 +1,161 @@
+//! `rouse serve`.
+
+use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
+
+use anyhow::ensure;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tracing::Level;
+
+use super::{backend_flags::BackendFlags, store_flags::StoreFlags, values};
+use crate::{
+    lease::{LeaseStore, memory::MemoryStore, valkey::ValkeyStore},
+    net::{
+        FlagFile, HostPort,
+        tls::{self, Identity},
+    },
+    server::{self, Replica},
+    telemetry::{Metrics, logging},
+    wake::{Coordinator, OnStoreLoss, Settings, Surroundings},
+};
+
+#[derive(clap::Args)]
+#[command(mut_arg("backend", |backend| backend.required(true)))]
+pub struct Flags {
+    /// gRPC: rouse.v1.Coordinator, health and reflection
+    #[arg(long, env = "ROUSE_LISTEN", value_name = "IP:PORT", default_value = "127.0.0.1:7400", value_parser = values::listen_address)]
+    listen: SocketAddr,
+    /// HTTP: /healthz, /readyz, /metrics, /status and a status page
+    #[arg(long, env = "ROUSE_ADMIN_LISTEN", value_name = "IP:PORT", default_value = "127.0.0.1:7401", value_parser = values::listen_address)]
+    admin_listen: SocketAddr,
+    /// Shown as the lease holder; need not be unique [default: the host name]
+    #[arg(long, env = "ROUSE_NODE_ID", value_name = "NAME", value_parser = node_id)]
+    node_id: Option<String>,
+    /// How long a frozen holder keeps its lease; at most 10s
+    #[arg(long, env = "ROUSE_LEASE_TTL", value_name = "TIME", default_value = "2s", value_parser = values::lease_ttl)]
+    lease_ttl: Duration,
+    /// After SIGTERM, calls still running by then are cut off
+    #[arg(long, env = "ROUSE_DRAIN_TIMEOUT", value_name = "TIME", default_value = "25s", value_parser = values::duration_or_zero)]
+    drain_timeout: Duration,
+    /// What to do while Valkey is down [default: hold; proceed for Substrate]
+    #[arg(long, env = "ROUSE_ON_STORE_LOSS", value_name = "MODE")]
+    on_store_loss: Option<OnStoreLoss>,
+    /// Requests that may wait for a resume
+    #[arg(long, env = "ROUSE_MAX_WAITERS", value_name = "N", default_value = "20000", value_parser = values::limit)]
+    max_waiters: usize,
+    /// The same, for one actor
+    #[arg(long, env = "ROUSE_MAX_WAITERS_PER_ACTOR", value_name = "N", default_value = "5000", value_parser = values::limit)]
+    max_waiters_per_actor: usize,
+    /// Resume calls at once; further actors queue
+    #[arg(long, env = "ROUSE_MAX_CONCURRENT_RESUMES", value_name = "N", default_value = "1000", value_parser = values::limit)]
+    max_concurrent_resumes: usize,
+    /// Certificate chain for --listen
+    #[arg(long, env = "ROUSE_TLS_CERT", value_name = "FILE")]
+    tls_cert: Option<PathBuf>,
+    /// Its key [default: in the certificate's file]
+    #[arg(long, env = "ROUSE_TLS_KEY", value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+    /// Admit only callers with a certificate from this CA
+    #[arg(long, env = "ROUSE_TLS_CLIENT_CA", value_name = "FILE", requires = "tls_cert")]
+    tls_client_ca: Option<PathBuf>,
+    /// Logs go to standard error
+    #[arg(long, env = "ROUSE_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
+    log_format: logging::Format,
+    /// error, warn, info or debug
+    #[arg(long, env = "ROUSE_LOG_LEVEL", value_name = "LEVEL", default_value = "info")]
+    log_level: Level,
+    /// Export traces by OTLP over gRPC, like http://127.0.0.1:4317
+    #[arg(long, env = "ROUSE_OTLP_ENDPOINT", value_name = "URL", hide_env_values = true)]
+    otlp_endpoint: Option<String>,
+    #[command(flatten)]
+    backend: BackendFlags,
+    #[command(flatten)]
+    store: StoreFlags,
+}
+
+impl Flags {
+    pub async fn run(self) -> anyhow::Result<()> {
+        let settings = self.settings();
+        let (backend, valkey) = (self.backend.backend()?, self.store.valkey()?);
+        let identity = Identity::given(
+            FlagFile::given("--tls-cert", self.tls_cert.as_ref()),
+            FlagFile::given("--tls-key", self.tls_key.as_ref()),
+        );
+        let client_ca = FlagFile::given("--tls-client-ca", self.tls_client_ca.as_ref());
+        let tls = identity.map(|identity| tls::server(identity, client_ca)).transpose()?;
+        let listeners = server::Listeners::bind(self.listen, self.admin_listen, tls)?;
+        let _output =
+            logging::start(self.log_format, self.log_level, self.otlp_endpoint()?, &settings.node)?;
+        raise_file_limit();
+
+        let store_kind = if valkey.is_some() { "valkey" } else { "memory" };
+        let store: Arc<dyn LeaseStore> = match valkey {
+            Some(valkey) => Arc::new(ValkeyStore::connect(valkey)),
+            None => Arc::new(MemoryStore::default()),
+        };
+        let (metrics, node) = (Arc::new(Metrics::default()), settings.node.clone());
+        let surroundings = Surroundings {
+            backend,
+            store: store.clone(),
+            ready: Arc::new(self.backend.ready_check()),
+            metrics: metrics.clone(),
+            spawn: Arc::new(|task| drop(tokio::spawn(task))),
+            seed: random_seed()?,
+        };
+        let coordinator = Coordinator::new(settings, surroundings);
+        let replica = Replica { node, coordinator, store, store_kind, metrics };
+        server::run(Arc::new(replica), listeners, self.drain_timeout).await
+    }
+
+    fn settings(&self) -> Settings {
+        let host_name = || rustix::system::uname().nodename().to_string_lossy().into_owned();
+        // ateapi has a lock of its own, so a second resume is harmless there.
+        let on_store_loss =
+            if self.backend.is_substrate() { OnStoreLoss::Proceed } else { OnStoreLoss::Hold };
+        Settings {
+            node: self.node_id.clone().unwrap_or_else(host_name),
+            lease_ttl: self.lease_ttl,
+            lookup_timeout: self.backend.lookup_timeout,
+            resume_timeout: self.backend.resume_timeout,
+            on_store_loss: self.on_store_loss.unwrap_or(on_store_loss),
+            max_waiters: self.max_waiters,
+            max_waiters_per_actor: self.max_waiters_per_actor,
+            max_concurrent_resumes: self.max_concurrent_resumes,
+        }
+    }
+
+    fn otlp_endpoint(&self) -> anyhow::Result<Option<&str>> {
+        let is_fit = |text: &str| {
+            url::Url::parse(text).is_ok_and(|url| {
+                url.scheme() == "http"
+                    && url.password().is_none()
+                    && HostPort::of_url(&url, 80).is_some()
+            })
+        };
+        let endpoint = self.otlp_endpoint.as_deref();
+        ensure!(
+            endpoint.is_none_or(is_fit),
+            "--otlp-endpoint: write http://HOST:PORT, like http://127.0.0.1:4317"
+        );
+        Ok(endpoint)
+    }
+}
+
+fn node_id(text: &str) -> Result<String, &'static str> {
+    let is_fit = (1..=253).contains(&text.len()) && !text.chars().any(char::is_control);
+    is_fit.then(|| text.to_owned()).ok_or("write 1 to 253 printable characters")
+}
+
+/// From the operating system: lease owners come from it, and must differ between replicas that
+/// start at the same moment from the same image.
+fn random_seed() -> anyhow::Result<u64> {
+    let mut seed = [0; 8];
+    let filled = tls::provider().secure_random.fill(&mut seed);
+    ensure!(filled.is_ok(), "the system has no source of random numbers");
+    Ok(u64::from_le_bytes(seed))
+}
+
+/// Each resume under way holds a connection, and the usual soft limit is 1024.
+fn raise_file_limit() {
+    let limit = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+}

@@ -1,0 +1,63 @@
+//! The flags that say where leases are kept.
+
+use std::path::PathBuf;
+
+use clap::builder::BoolishValueParser;
+
+use super::values;
+use crate::{
+    lease::valkey::ValkeySettings,
+    net::{FlagFile, tls::Identity},
+};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Valkey")]
+pub struct StoreFlags {
+    /// valkey://, valkeys://, redis:// or rediss:// [default: leases in memory, for one replica]
+    #[arg(long, env = "ROUSE_VALKEY", value_name = "URL", hide_env_values = true)]
+    valkey: Vec<String>,
+    /// Take each --valkey as a seed node of a cluster
+    #[arg(long, env = "ROUSE_VALKEY_CLUSTER", value_parser = BoolishValueParser::new())]
+    valkey_cluster: bool,
+    /// CA certificates to trust [default: the system's]
+    #[arg(long, env = "ROUSE_VALKEY_CA", value_name = "FILE", requires = "valkey")]
+    valkey_ca: Option<PathBuf>,
+    /// Client certificate chain
+    #[arg(long, env = "ROUSE_VALKEY_CERT", value_name = "FILE", requires = "valkey")]
+    valkey_cert: Option<PathBuf>,
+    /// Its key [default: in the certificate's file]
+    #[arg(long, env = "ROUSE_VALKEY_KEY", value_name = "FILE", requires = "valkey_cert")]
+    valkey_key: Option<PathBuf>,
+    /// Name in the servers' certificates [default: each one's host]
+    #[arg(long, env = "ROUSE_VALKEY_SERVER_NAME", value_name = "NAME", requires = "valkey", value_parser = values::server_name)]
+    valkey_server_name: Option<String>,
+}
+
+impl StoreFlags {
+    /// `None` for leases in memory.
+    pub fn valkey(&self) -> anyhow::Result<Option<ValkeySettings>> {
+        if self.valkey.is_empty() && !self.valkey_cluster {
+            return Ok(None);
+        }
+        let urls: Vec<_> = self.valkey.iter().flat_map(|value| split_urls(value)).collect();
+        let ca = FlagFile::given("--valkey-ca", self.valkey_ca.as_ref());
+        let identity = Identity::given(
+            FlagFile::given("--valkey-cert", self.valkey_cert.as_ref()),
+            FlagFile::given("--valkey-key", self.valkey_key.as_ref()),
+        );
+        let settings = ValkeySettings::parse(&urls, self.valkey_cluster)?;
+        settings.with_tls(ca, identity, self.valkey_server_name.clone()).map(Some)
+    }
+}
+
+/// One variable may list several seeds. A comma that starts no URL belongs to a password.
+fn split_urls(value: &str) -> Vec<String> {
+    let mut urls: Vec<String> = Vec::new();
+    for piece in value.split(',') {
+        match urls.last_mut() {
+            Some(last) if !piece.contains("://") => last.extend([",", piece]),
+            _ => urls.push(piece.trim().to_owned()),
+        }
+    }
+    urls
+}

@@ -1,0 +1,64 @@
+//! Parsers for flag values. clap adds the flag's name to their errors.
+
+use std::{net::SocketAddr, time::Duration};
+
+const LONGEST: Duration = Duration::from_secs(86_400);
+
+pub fn duration_or_zero(text: &str) -> Result<Duration, String> {
+    let duration = humantime::parse_duration(text).ok();
+    duration
+        .filter(|duration| *duration <= LONGEST && duration.subsec_nanos() % 1_000_000 == 0)
+        .ok_or_else(|| "write whole milliseconds up to a day, like 250ms, 2s or 5m".into())
+}
+
+pub fn duration(text: &str) -> Result<Duration, String> {
+    let duration = duration_or_zero(text)?;
+    if duration.is_zero() { Err("must be above zero, like 2s".into()) } else { Ok(duration) }
+}
+
+pub fn lease_ttl(text: &str) -> Result<Duration, String> {
+    match duration(text)? {
+        ttl if ttl > Duration::from_secs(10) => {
+            Err("use 10s or less, or a frozen holder would outlast a request's hold".into())
+        }
+        ttl if ttl < Duration::from_millis(100) => {
+            Err("use 100ms or more, or the lease would expire between renewals".into())
+        }
+        ttl => Ok(ttl),
+    }
+}
+
+pub fn limit(text: &str) -> Result<usize, String> {
+    let count = text.parse().ok().filter(|count| (1..=100_000_000).contains(count));
+    count.ok_or_else(|| "write a whole number from 1 to 100000000".into())
+}
+
+pub fn listen_address(text: &str) -> Result<SocketAddr, String> {
+    let numeric = text.strip_prefix("localhost:").map(|port| format!("127.0.0.1:{port}"));
+    let address = numeric.as_deref().unwrap_or(text).parse();
+    address.map_err(|_| "write IP:PORT, like 127.0.0.1:8080, 0.0.0.0:8080 or [::]:8080".into())
+}
+
+pub fn server_name(text: &str) -> Result<String, String> {
+    let name = rustls::pki_types::ServerName::try_from(text);
+    name.map(|_| text.to_owned())
+        .map_err(|_| "write a DNS name or an IP address, with no port".into())
+}
+
+pub fn memory(text: &str) -> Result<u64, String> {
+    let (digits, unit) =
+        text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
+    let scale: Option<u64> = match unit.trim_start() {
+        "" | "B" => Some(1),
+        "KiB" | "Ki" => Some(1 << 10),
+        "MiB" | "Mi" => Some(1 << 20),
+        "GiB" | "Gi" => Some(1 << 30),
+        "MB" => Some(1_000_000),
+        "GB" => Some(1_000_000_000),
+        _ => None,
+    };
+    let bytes = scale.and_then(|scale| digits.parse::<u64>().ok()?.checked_mul(scale));
+    bytes
+        .filter(|bytes| (16 << 20..=1 << 42).contains(bytes))
+        .ok_or_else(|| "write a size from 16MiB to 4096GiB, like 512MiB or 2GiB".into())
+}

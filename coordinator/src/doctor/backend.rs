@@ -1,0 +1,148 @@
+//! Whether a backend keeps its side of the API.
+
+use std::{convert::Infallible, time::Duration};
+
+use rouse_proto::{ActorId, Reason};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{Report, claim, require, unused_actor};
+use crate::{
+    backend::{Backend, Failure, Route},
+    lease::{Claim, LeaseStore, Notice},
+    ready::{Probe, ReadyCheck},
+    telemetry::Trace,
+};
+
+const READY_PATIENCE: Duration = Duration::from_secs(10);
+const READY_INTERVAL: Duration = Duration::from_millis(100);
+
+pub struct BackendExam<'a> {
+    pub backend: &'a dyn Backend,
+    pub store: &'a dyn LeaseStore,
+    pub ready: Probe,
+    pub lookup_timeout: Duration,
+    pub resume_timeout: Duration,
+}
+
+impl BackendExam<'_> {
+    pub async fn run(&self, actor: Option<&ActorId>, report: &mut Report) -> Option<()> {
+        let unknown = match self.lookup(&unused_actor()).await {
+            Ok(Some(_)) => {
+                Err("it gave an address for a made-up actor; answer 404, or a null address".into())
+            }
+            Err(failure)
+                if !matches!(failure.reason, Reason::ActorNotFound | Reason::ActorDenied) =>
+            {
+                Err(advice(failure))
+            }
+            _ => Ok(()),
+        };
+        report.check("the backend answers for an unknown actor", unknown);
+        let Some(actor) = actor else {
+            report.note("name an actor with --actor to check resuming too");
+            return None;
+        };
+
+        let before = report.check(
+            &format!("{actor} can be looked up"),
+            self.lookup(actor).await.map_err(advice),
+        )?;
+        if before.is_none() {
+            let again = self.lookup(actor).await.map_err(advice);
+            let fix = "the actor ran after a lookup; only /resume may start it";
+            report.check(
+                "a lookup wakes nothing",
+                again.and_then(|route| require(route.is_none(), fix)),
+            );
+        }
+
+        // Under its lease, like any resume, so that a live deployment's tokens stay in order.
+        let claim = claim(actor);
+        let acquired = self.store.acquire(&claim, None).await.map_err(|error| error.0);
+        let fix = "a resume is under way; try again when it has finished";
+        report.check("its lease is free", acquired.and_then(|acquired| require(acquired, fix)))?;
+        let finished = tokio::select! {
+            finished = self.examine_resume(&claim, report) => finished,
+            never = self.keep_lease(&claim) => match never {},
+        };
+        let _ = self.store.release(&claim, Notice::Released).await;
+        finished
+    }
+
+    async fn examine_resume(&self, claim: &Claim, report: &mut Report) -> Option<()> {
+        let first = report.check("it can be resumed", self.resume(claim).await)?;
+        let stays = |route: Option<Route>, fix| {
+            require(route.is_some_and(|r| r.address == first.address), fix)
+        };
+
+        let found = self.lookup(&claim.actor).await.map_err(advice);
+        let fix =
+            "the lookup gave another address or none; record the actor before /resume answers";
+        report.check("a lookup then finds it", found.and_then(|route| stays(route, fix)));
+        report.check("it passes the ready check", self.await_ready(first).await);
+
+        let fix = "a second call gave another address; answer with the running actor's";
+        report.check(
+            "resuming is idempotent",
+            self.resume(claim).await.and_then(|route| stays(Some(route), fix)),
+        );
+        if first.ttl.is_zero() {
+            report.note("there is no route_ttl_ms, so every request costs a lookup");
+        }
+        Some(())
+    }
+
+    async fn lookup(&self, actor: &ActorId) -> Result<Option<Route>, Failure> {
+        let answer =
+            timeout(self.lookup_timeout, self.backend.lookup(actor, &Trace::default())).await;
+        answer.unwrap_or_else(|_| Err(Failure::unavailable("no answer within --lookup-timeout")))
+    }
+
+    async fn resume(&self, claim: &Claim) -> Result<Route, String> {
+        let token = self.store.begin_attempt(claim, 0).await.map_err(|error| error.0)?;
+        let (token, trace) = (token.ok_or("the lease was lost; try again")?, Trace::default());
+        let answer =
+            timeout(self.resume_timeout, self.backend.resume(&claim.actor, token, &trace)).await;
+        answer
+            .unwrap_or_else(|_| Err(Failure::unavailable("no answer within --resume-timeout")))
+            .map_err(advice)
+    }
+
+    async fn await_ready(&self, route: Route) -> Result<(), String> {
+        let give_up = Instant::now() + READY_PATIENCE;
+        while let Err(cause) = self.ready.check(route.address).await {
+            if Instant::now() >= give_up {
+                return Err(format!(
+                    "{cause}. Give an address that Rouse can reach, or change --ready-check"
+                ));
+            }
+            sleep(READY_INTERVAL).await;
+        }
+        Ok(())
+    }
+
+    async fn keep_lease(&self, claim: &Claim) -> Infallible {
+        loop {
+            sleep(claim.ttl / 4).await;
+            let _ = self.store.renew(claim, Reason::ResumeInProgress).await;
+        }
+    }
+}
+
+fn advice(failure: Failure) -> String {
+    let fix = match failure.reason {
+        Reason::ActorNotFound => "Name an actor that exists, and check the path in --backend",
+        Reason::ActorDenied => {
+            "Check --backend-token-file and --backend-cert, and what the backend lets them do"
+        }
+        Reason::ActorLocked => {
+            "Try again when its other operation ends; a running actor's resume must answer 200"
+        }
+        Reason::NoCapacity => "Free some room on the platform",
+        Reason::BackendUnavailable => {
+            "Check --backend, the --backend-* flags, and the backend's own log"
+        }
+        _ => "Compare the backend's reply with docs/backend.md",
+    };
+    format!("{failure}. {fix}")
+}

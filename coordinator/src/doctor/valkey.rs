@@ -1,0 +1,66 @@
+//! Takes a made-up actor's lease through its whole life.
+
+use std::time::Duration;
+
+use rouse_proto::Reason;
+use tokio::time::{sleep, timeout};
+
+use super::{Report, claim, require, unused_actor};
+use crate::lease::{
+    ABSENCE_GRACE, Channel, Claim, Cursor, LeaseStore, Notice, StoreError, valkey::ValkeyStore,
+};
+
+const NOTICE_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// `None` if leases cannot be used.
+pub async fn examine_valkey(store: &ValkeyStore, report: &mut Report) -> Option<()> {
+    let fix =
+        |error: StoreError| format!("{error}. Check --valkey, and that this host may reach it");
+    let presence_problem =
+        report.check("Valkey answers", store.presence_problem().await.map_err(fix))?;
+    report.check("Valkey allows INFO", presence_problem.map_or(Ok(()), Err));
+    report.check("Valkey allows SCAN", scan_first_batches(store).await);
+
+    let claim = claim(&unused_actor());
+    let subscriptions = async {
+        let presence =
+            store.subscribe(&claim.actor, Channel::Presence(claim.owner.clone())).await?;
+        Ok::<_, StoreError>((presence, store.subscribe(&claim.actor, Channel::Notices).await?))
+    };
+    let (presence, mut notices) =
+        report.check("Valkey allows sharded subscriptions", subscriptions.await)?;
+    report.check("a lease can be taken and renewed", take_lease(store, &claim).await)?;
+    drop(presence);
+    if store.presence_problem().await == Ok(None) {
+        report.check("a holder's absence is seen", see_absence(store, &claim).await);
+    }
+    report.check("the lease can be released", store.release(&claim, Notice::Done).await)?;
+
+    let heard = timeout(NOTICE_TIMEOUT, notices.next()).await == Ok(Some(Notice::Done));
+    let fix = "no message arrived; connect to Valkey directly, or through a proxy that carries sharded pub/sub";
+    report.check("followers hear the outcome", require(heard, fix));
+    Some(())
+}
+
+async fn scan_first_batches(store: &ValkeyStore) -> Result<(), StoreError> {
+    let mut cursor = Cursor::default();
+    while store.scan(cursor).await?.1.is_some() {
+        cursor.shard += 1;
+    }
+    Ok(())
+}
+
+async fn take_lease(store: &ValkeyStore, claim: &Claim) -> Result<(), StoreError> {
+    let kept = store.acquire(claim, None).await?
+        && store.renew(claim, Reason::ResumeInProgress).await?
+        && store.begin_attempt(claim, 0).await?.is_some();
+    require(kept, "the lease vanished; give Valkey more memory, or set maxmemory-policy noeviction")
+        .map_err(StoreError)
+}
+
+async fn see_absence(store: &ValkeyStore, claim: &Claim) -> Result<(), StoreError> {
+    sleep(ABSENCE_GRACE).await;
+    let is_absent = store.read(&claim.actor).await?.is_some_and(|lease| lease.holder_absent);
+    require(is_absent, "it stayed subscribed; allow SUNSUBSCRIBE for the user in --valkey")
+        .map_err(StoreError)
+}

@@ -1,0 +1,124 @@
+//! Fills in the Envoy bootstrap, deriving every value that depends on another.
+
+pub mod module;
+pub mod secrets;
+
+use std::{collections::BTreeMap, net::SocketAddr, path::PathBuf, time::Duration};
+
+use minijinja::{Environment, UndefinedBehavior};
+use rouse_proto::{ActorId, HostPattern, STALE_HEADERS};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::{backend::substrate::Api, net::HostPort};
+
+const TEMPLATE: &str = include_str!("../../../envoy/bootstrap.yaml.j2");
+
+pub const SUBSTRATE_HOSTS: &str = "{name}.{space}.actors.resources.substrate.ate.dev";
+
+const REPLAY_BUFFER_BYTES: u64 = 1 << 20;
+/// Their product stays under HTTP/2's largest window.
+const HTTP2_STREAMS: u32 = 16_000;
+const HTTP2_STREAM_WINDOW: u32 = 128 << 10;
+const QUIET_STREAM_LIMIT: Duration = Duration::from_secs(3600);
+/// An idle connection costs less than this, so the heap fills before this limit is met by accident.
+const BYTES_PER_CONNECTION: u64 = 8 << 10;
+
+pub struct Gateway {
+    pub wasm: PathBuf,
+    pub listen: SocketAddr,
+    pub admin: SocketAddr,
+    pub coordinators: Vec<HostPort>,
+    pub host_pattern: HostPattern,
+    pub actor_header: Option<String>,
+    pub hosts: BTreeMap<String, ActorId>,
+    pub hold: Duration,
+    pub max_hold: Duration,
+    pub no_wake_paths: Vec<String>,
+    pub cached_routes: usize,
+    pub max_memory: u64,
+    pub access_log: Option<PathBuf>,
+    pub substrate: Option<Api>,
+    /// The paths here and in `ClientTls` are of files written by `secrets`.
+    pub listener_identity: Option<PathBuf>,
+    pub actor_tls: Option<ClientTls>,
+    pub coordinator_tls: Option<ClientTls>,
+}
+
+#[derive(Serialize)]
+pub struct ClientTls {
+    pub ca: PathBuf,
+    pub identity: Option<PathBuf>,
+    pub server_name: Option<String>,
+    /// Envoy's subject alternative name matchers. With none, any certificate from the CA passes.
+    pub accepted_names: Vec<Value>,
+}
+
+impl Gateway {
+    pub fn render(&self) -> anyhow::Result<String> {
+        let socket = |peer: &HostPort| json!({"host": peer.host, "port": peer.port});
+        let is_name = |peer: &HostPort| peer.host.parse::<std::net::IpAddr>().is_err();
+        // A dead address must leave most of the hold for the replay.
+        let connect_timeout =
+            (self.hold / 3).clamp(Duration::from_millis(500), Duration::from_secs(2));
+        let values = json!({
+            "version": env!("CARGO_PKG_VERSION"),
+            "wasm": self.wasm,
+            "listen": socket(&self.listen.into()),
+            "admin": socket(&self.admin.into()),
+            "coordinators": self.coordinators.iter().map(socket).collect::<Vec<_>>(),
+            "coordinators_by_name": self.coordinators.iter().any(is_name),
+            "outer_filter": self.filter_config("outer")?,
+            "internal_filter": self.filter_config("internal")?,
+            "stream_idle_timeout": seconds(self.max_hold + QUIET_STREAM_LIMIT),
+            "actor_connect_timeout": seconds(connect_timeout),
+            "replay_buffer_bytes": REPLAY_BUFFER_BYTES,
+            "http2": {"streams": HTTP2_STREAMS, "stream_window": HTTP2_STREAM_WINDOW},
+            "max_memory": self.max_memory,
+            "max_connections": self.max_memory / BYTES_PER_CONNECTION,
+            "access_log": self.access_log,
+            "stale_headers": STALE_HEADERS,
+            "protocols": if self.substrate.is_some() { &["http1"][..] } else { &["http1", "http2"] },
+            "removed_headers": if self.substrate.is_some() { &["x-ate-target-port", "x-ate-original-dst"][..] } else { &[] },
+            "reuse_connections": self.addresses_can_be_trusted(),
+            "listener_identity": self.listener_identity,
+            "actor_tls": self.actor_tls,
+            "coordinator_tls": self.coordinator_tls,
+        });
+
+        let mut templates = Environment::new();
+        templates.set_undefined_behavior(UndefinedBehavior::Strict);
+        templates.set_trim_blocks(true);
+        templates.set_lstrip_blocks(true);
+        Ok(format!("{}\n", templates.render_str(TEMPLATE, values)?.trim()))
+    }
+
+    fn addresses_can_be_trusted(&self) -> bool {
+        self.substrate.is_none_or(Api::workers_check_identity)
+    }
+
+    fn filter_config(&self, listener: &str) -> serde_json::Result<String> {
+        let cached_routes = if self.addresses_can_be_trusted() { self.cached_routes } else { 0 };
+        let mut config = json!({
+            "coordinator": {"cluster": "rouse"},
+            "replay": {"listener": listener, "buffer_bytes": REPLAY_BUFFER_BYTES, "cached_routes": cached_routes},
+        });
+        if self.substrate.is_some() {
+            config["actor_host_headers"] = json!({"x-ate-original-host": SUBSTRATE_HOSTS});
+        }
+        if listener == "outer" {
+            config["host_pattern"] = json!(self.host_pattern);
+            config["hosts"] = json!(self.hosts);
+            config["actor_header"] = json!(self.actor_header);
+            config["hold"] = json!(format!("{}ms", self.hold.as_millis()));
+            config["max_hold"] = json!(format!("{}ms", self.max_hold.as_millis()));
+            config["no_wake_paths"] = json!(self.no_wake_paths);
+            config["log_actor"] = json!(self.access_log.is_some());
+        }
+        serde_json::to_string_pretty(&config)
+    }
+}
+
+fn seconds(duration: Duration) -> String {
+    format!("{}s", duration.as_millis() as f64 / 1000.0)
+}

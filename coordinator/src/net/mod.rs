@@ -1,0 +1,13 @@
+//! Connections to the backend, Valkey and other replicas.
+
+mod dial;
+mod rotating;
+pub mod tls;
+
+pub use dial::{Connector, Dialer, HostPort, Stream};
+pub use rotating::{FlagFile, Rotating};
+
+/// An error with its causes, which is where hyper and rustls say what happened.
+pub fn describe(error: impl Into<anyhow::Error>) -> String {
+    format!("{:#}", error.into())
+}

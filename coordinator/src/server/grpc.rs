@@ -1,0 +1,92 @@
+//! `rouse.v1.Coordinator`, with health and reflection.
+
+use std::{sync::Arc, time::Duration};
+
+use rouse_proto::{
+    Reason, SERVICE,
+    v1::{
+        DESCRIPTORS, Draining, Mode, Refusal, Route, WakeRequest, WakeResponse,
+        coordinator_server::{self, CoordinatorServer},
+        wake_response,
+    },
+};
+use tokio::time::Instant;
+use tonic::{Request, Response, Status, service::Routes};
+use tonic_health::{ServingStatus, server::HealthReporter};
+
+use crate::{
+    telemetry::Trace,
+    wake::{Coordinator, Outcome, Wake},
+};
+
+/// For a caller that sets no deadline, such as grpcurl.
+const DEFAULT_HOLD: Duration = Duration::from_secs(15);
+const LONGEST_HOLD: Duration = Duration::from_secs(86_400);
+const LARGEST_REQUEST: usize = 16 << 10;
+
+pub async fn routes(coordinator: Arc<Coordinator>) -> anyhow::Result<(Routes, HealthReporter)> {
+    let (health, health_service) = tonic_health::server::health_reporter();
+    health.set_service_status(SERVICE, ServingStatus::Serving).await;
+    let reflection = || {
+        tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(DESCRIPTORS)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+    };
+    let routes = Routes::new(
+        CoordinatorServer::new(Service(coordinator)).max_decoding_message_size(LARGEST_REQUEST),
+    )
+    .add_service(health_service)
+    .add_service(reflection().build_v1()?)
+    .add_service(reflection().build_v1alpha()?);
+    Ok((routes.prepare(), health))
+}
+
+pub async fn report_draining(health: &HealthReporter) {
+    for service in ["", SERVICE] {
+        health.set_service_status(service, ServingStatus::NotServing).await;
+    }
+}
+
+struct Service(Arc<Coordinator>);
+
+#[tonic::async_trait]
+impl coordinator_server::Coordinator for Service {
+    async fn wake(&self, request: Request<WakeRequest>) -> Result<Response<WakeResponse>, Status> {
+        let outcome = match read(request) {
+            Ok(wake) => self.0.wake(wake).await,
+            Err(reason) => Outcome::Refused { reason, waited: false },
+        };
+        let outcome = match outcome {
+            Outcome::Route { address, valid, waited } => wake_response::Outcome::Route(Route {
+                address: address.to_string(),
+                valid_ms: valid.as_millis() as u64,
+                waited,
+            }),
+            Outcome::Refused { reason, waited } => {
+                wake_response::Outcome::Refusal(Refusal { reason: reason.name().into(), waited })
+            }
+            Outcome::Draining => wake_response::Outcome::Draining(Draining {}),
+        };
+        Ok(Response::new(WakeResponse { outcome: Some(outcome) }))
+    }
+}
+
+fn read(request: Request<WakeRequest>) -> Result<Wake, Reason> {
+    let (metadata, _, message) = request.into_parts();
+    let headers = metadata.into_headers();
+    let hold = match headers.get("grpc-timeout") {
+        Some(value) => {
+            rouse_proto::parse_grpc_timeout(value.as_bytes()).ok_or(Reason::InvalidDeadline)?
+        }
+        None => DEFAULT_HOLD,
+    };
+    Ok(Wake {
+        actor: message.actor.parse().map_err(|_| Reason::InvalidActor)?,
+        // A mode from a later release gets the one that changes nothing.
+        mode: Mode::try_from(message.mode).unwrap_or(Mode::NoWake),
+        deadline: Instant::now() + hold.min(LONGEST_HOLD),
+        failed_address: message.failed_address.parse().ok(),
+        unreplayable: message.unreplayable,
+        trace: Trace::from_headers(&headers),
+    })
+}

@@ -1,0 +1,117 @@
+//! A replica's two ports, from start to drain.
+
+mod admin;
+mod connections;
+mod grpc;
+pub mod status;
+
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+use anyhow::Context;
+use tokio::{
+    net::{TcpListener, TcpSocket},
+    signal::unix::{SignalKind, signal},
+    time::timeout,
+};
+use tokio_util::sync::CancellationToken;
+use tracing::{info, warn};
+
+use self::connections::ServerTls;
+use crate::{
+    lease::{LeaseStore, reclaim::reclaim_dead_leases},
+    telemetry::Metrics,
+    wake::Coordinator,
+};
+
+const BACKLOG: u32 = 4096;
+/// For the last replies to reach Envoy. A frozen peer never finishes closing.
+const CLOSING_TIME: Duration = Duration::from_secs(2);
+
+pub struct Replica {
+    pub node: String,
+    pub coordinator: Arc<Coordinator>,
+    pub store: Arc<dyn LeaseStore>,
+    pub store_kind: &'static str,
+    pub metrics: Arc<Metrics>,
+}
+
+pub struct Listeners {
+    grpc: TcpListener,
+    admin: TcpListener,
+    tls: Option<ServerTls>,
+}
+
+impl Listeners {
+    pub fn bind(
+        grpc: SocketAddr,
+        admin: SocketAddr,
+        tls: Option<ServerTls>,
+    ) -> anyhow::Result<Self> {
+        Ok(Self { grpc: bind("--listen", grpc)?, admin: bind("--admin-listen", admin)?, tls })
+    }
+}
+
+fn bind(flag: &str, address: SocketAddr) -> anyhow::Result<TcpListener> {
+    let listen = || {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        socket.listen(BACKLOG)
+    };
+    listen().with_context(|| {
+        format!("{flag} {address}: cannot listen there; free it, or choose another")
+    })
+}
+
+/// Returns after SIGTERM or SIGINT, once it has drained. A second signal cuts the drain short.
+pub async fn run(
+    replica: Arc<Replica>,
+    listeners: Listeners,
+    drain_timeout: Duration,
+) -> anyhow::Result<()> {
+    let (mut terminate, mut interrupt) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut stop_signal = async || {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    };
+    info!(
+        node = replica.node,
+        listen = %listeners.grpc.local_addr()?,
+        admin_listen = %listeners.admin.local_addr()?,
+        store = replica.store_kind,
+        version = env!("CARGO_PKG_VERSION"),
+        "serving"
+    );
+
+    let go_away = CancellationToken::new();
+    let (routes, health) = grpc::routes(replica.coordinator.clone()).await?;
+    let grpc = tokio::spawn(connections::serve_grpc(
+        listeners.grpc,
+        listeners.tls,
+        routes,
+        go_away.clone(),
+    ));
+    tokio::spawn(connections::serve_http(listeners.admin, admin::routes(replica.clone())));
+    let (store, metrics) = (replica.store.clone(), replica.metrics.clone());
+    tokio::spawn(async move { reclaim_dead_leases(&*store, &metrics).await });
+
+    stop_signal().await;
+    info!("draining");
+    grpc::report_draining(&health).await;
+    go_away.cancel();
+    let drain = async {
+        replica.coordinator.drain().await;
+        let _ = timeout(CLOSING_TIME, grpc).await;
+    };
+    tokio::select! {
+        drained = timeout(drain_timeout, drain) => match drained {
+            Ok(()) => info!("drained"),
+            Err(_) => warn!(resumes = replica.coordinator.flights().len(), "--drain-timeout cut off the calls under way"),
+        },
+        () = stop_signal() => warn!("a second signal cut off the calls under way"),
+    }
+    Ok(())
+}

@@ -1,0 +1,97 @@
+//! Sets up logs and trace export. Both hand their output to another thread and drop what it
+//! cannot keep up with, so neither ever delays a request.
+
+use std::time::Duration;
+
+use anyhow::Context;
+use opentelemetry::{KeyValue, trace::TracerProvider};
+use opentelemetry_otlp::{SpanExporter, WithExportConfig};
+use opentelemetry_sdk::{Resource, trace::SdkTracerProvider};
+use tracing::{Level, Metadata};
+use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
+use tracing_subscriber::{
+    Layer,
+    filter::{FilterExt, filter_fn},
+    fmt,
+    layer::SubscriberExt,
+    util::SubscriberInitExt,
+};
+
+use super::repeats::Repeats;
+
+const BUFFERED_LINES: usize = 16_384;
+const EXPORT_TIMEOUT: Duration = Duration::from_secs(5);
+const LAST_EXPORT_TIMEOUT: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+pub enum Format {
+    Text,
+    Json,
+}
+
+/// Flushes both when it is dropped.
+pub struct Output {
+    traces: Option<SdkTracerProvider>,
+    _logs: WorkerGuard,
+}
+
+pub fn start(
+    format: Format,
+    level: Level,
+    otlp: Option<&str>,
+    node: &str,
+) -> anyhow::Result<Output> {
+    let (writer, guard) = NonBlockingBuilder::default()
+        .buffered_lines_limit(BUFFERED_LINES)
+        .finish(std::io::stderr());
+    let lines = fmt::layer().with_writer(writer).with_target(false);
+    let lines = match format {
+        Format::Text => lines.boxed(),
+        Format::Json => lines.json().flatten_event(true).boxed(),
+    };
+    let logged = filter_fn(move |what| what.is_event() && is_logged(what, level));
+
+    let traces = otlp.map(|endpoint| exporter(endpoint, node)).transpose()?;
+    let spans = traces.as_ref().map(|traces| {
+        tracing_opentelemetry::layer()
+            .with_tracer(traces.tracer("rouse"))
+            .with_location(false)
+            .with_threads(false)
+            .with_tracked_inactivity(false)
+            .with_filter(filter_fn(|what| what.is_span() && is_ours(what)))
+    });
+    let lines = lines.with_filter(logged.and(Repeats::default()));
+    tracing_subscriber::registry().with(lines).with(spans).try_init()?;
+    Ok(Output { traces, _logs: guard })
+}
+
+fn is_ours(what: &Metadata) -> bool {
+    what.target().starts_with("rouse")
+}
+
+/// Libraries may print headers, and with them secrets, below the level of a warning.
+fn is_logged(what: &Metadata, level: Level) -> bool {
+    *what.level() <= if is_ours(what) { level } else { level.min(Level::WARN) }
+}
+
+fn exporter(endpoint: &str, node: &str) -> anyhow::Result<SdkTracerProvider> {
+    let exporter = SpanExporter::builder()
+        .with_tonic()
+        .with_endpoint(endpoint)
+        .with_timeout(EXPORT_TIMEOUT)
+        .build()
+        .context("--otlp-endpoint: cannot export there")?;
+    let resource = Resource::builder()
+        .with_service_name("rouse")
+        .with_attribute(KeyValue::new("service.instance.id", node.to_owned()))
+        .build();
+    Ok(SdkTracerProvider::builder().with_batch_exporter(exporter).with_resource(resource).build())
+}
+
+impl Drop for Output {
+    fn drop(&mut self) {
+        if let Some(traces) = &self.traces {
+            let _ = traces.shutdown_with_timeout(LAST_EXPORT_TIMEOUT);
+        }
+    }
+}

@@ -1,0 +1,162 @@
+//! Every label comes from a fixed set, so no traffic can add a series.
+
+use std::time::Duration;
+
+use prometheus_client::{
+    encoding::text::encode,
+    metrics::{counter::Counter, family::Family, gauge::Gauge, histogram::Histogram, info::Info},
+    registry::Registry,
+};
+use rouse_proto::Reason;
+
+use crate::wake::{Coordinator, Outcome, Role};
+
+const SECONDS: [f64; 14] =
+    [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 20.0, 60.0, 300.0];
+const NO_REASON: &str = "none";
+
+type Labels<const N: usize> = [(&'static str, &'static str); N];
+
+/// How a lease passed from one holder to the next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Takeover {
+    /// The holder was absent.
+    Presence,
+    /// It ran out.
+    Expiry,
+    /// The holder gave it up with the actor still asleep, or Valkey lost it.
+    Handover,
+    /// A starting replica freed it.
+    Reclaim,
+}
+
+impl Takeover {
+    const ALL: [Self; 4] = [Self::Presence, Self::Expiry, Self::Handover, Self::Reclaim];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Presence => "presence",
+            Self::Expiry => "expiry",
+            Self::Handover => "handover",
+            Self::Reclaim => "reclaim",
+        }
+    }
+}
+
+pub struct Metrics {
+    wakes: Family<Labels<2>, Counter>,
+    hold_seconds: Histogram,
+    lookups: Counter,
+    resumes: Family<Labels<1>, Counter>,
+    resume_seconds: Histogram,
+    takeovers: Family<Labels<1>, Counter>,
+}
+
+impl Default for Metrics {
+    fn default() -> Self {
+        Self {
+            wakes: Family::default(),
+            hold_seconds: Histogram::new(SECONDS),
+            lookups: Counter::default(),
+            resumes: Family::default(),
+            resume_seconds: Histogram::new(SECONDS),
+            takeovers: Family::default(),
+        }
+    }
+}
+
+impl Metrics {
+    /// No outcome means that the caller left first.
+    pub fn count_wake(&self, outcome: Option<Outcome>, held: Option<Duration>) {
+        let (outcome, reason) = match outcome {
+            Some(Outcome::Route { waited: false, .. }) => ("running", NO_REASON),
+            Some(Outcome::Route { waited: true, .. }) => ("woken", NO_REASON),
+            Some(Outcome::Refused { reason, .. }) => ("refused", reason.name()),
+            Some(Outcome::Draining) => ("draining", NO_REASON),
+            None => ("abandoned", NO_REASON),
+        };
+        self.wakes.get_or_create(&[("outcome", outcome), ("reason", reason)]).inc();
+        if let Some(held) = held {
+            self.hold_seconds.observe(held.as_secs_f64());
+        }
+    }
+
+    pub fn count_lookup(&self) {
+        self.lookups.inc();
+    }
+
+    pub fn count_resume(&self, took: Duration, failure: Option<Reason>) {
+        self.resumes.get_or_create(&[("reason", failure.map_or(NO_REASON, Reason::name))]).inc();
+        if failure.is_none() {
+            self.resume_seconds.observe(took.as_secs_f64());
+        }
+    }
+
+    pub fn count_takeover(&self, how: Takeover) {
+        self.takeovers.get_or_create(&[("how", how.name())]).inc();
+    }
+
+    /// In the OpenMetrics text format.
+    pub fn render(&self, coordinator: &Coordinator, store_is_up: bool) -> String {
+        self.start_series_at_zero();
+        let gauge = |value: usize| {
+            let gauge = Gauge::<i64>::default();
+            gauge.set(value as i64);
+            gauge
+        };
+        let mut all = Registry::with_prefix("rouse");
+        all.register("wakes", "Wake calls by how they ended", self.wakes.clone());
+        all.register(
+            "hold_seconds",
+            "Time that calls waited for a resume",
+            self.hold_seconds.clone(),
+        );
+        all.register("waiters", "Calls now waiting for a resume", gauge(coordinator.waiters()));
+        all.register("lookups", "Lookups sent to the backend", self.lookups.clone());
+        all.register("resume_calls", "Resume calls by why they failed", self.resumes.clone());
+        all.register(
+            "resume_seconds",
+            "Time that successful resume calls took",
+            self.resume_seconds.clone(),
+        );
+        all.register(
+            "resumes_under_way",
+            "Actors being woken, by last obstacle",
+            under_way(coordinator),
+        );
+        all.register("lease_takeovers", "Leases taken from another holder", self.takeovers.clone());
+        all.register("store_up", "1 while the lease store answers", gauge(store_is_up.into()));
+        all.register("draining", "1 after SIGTERM", gauge(coordinator.is_draining().into()));
+        all.register("build", "The release", Info::new([("version", env!("CARGO_PKG_VERSION"))]));
+
+        let mut text = String::new();
+        encode(&mut text, &all).expect("a String takes any text");
+        text
+    }
+
+    /// `rate()` cannot see the first event of a series that begins with it.
+    fn start_series_at_zero(&self) {
+        for outcome in ["running", "woken", "draining", "abandoned"] {
+            drop(self.wakes.get_or_create(&[("outcome", outcome), ("reason", NO_REASON)]));
+        }
+        drop(self.resumes.get_or_create(&[("reason", NO_REASON)]));
+        for reason in Reason::ALL.iter().map(|reason| reason.name()) {
+            drop(self.wakes.get_or_create(&[("outcome", "refused"), ("reason", reason)]));
+            drop(self.resumes.get_or_create(&[("reason", reason)]));
+        }
+        for how in Takeover::ALL {
+            drop(self.takeovers.get_or_create(&[("how", how.name())]));
+        }
+    }
+}
+
+fn under_way(coordinator: &Coordinator) -> Family<Labels<2>, Gauge> {
+    let family = Family::<Labels<2>, Gauge>::default();
+    let labels =
+        |role: Role, obstacle: Reason| [("role", role.name()), ("obstacle", obstacle.name())];
+    drop(family.get_or_create(&labels(Role::Holder, Reason::ResumeInProgress)));
+    for flight in coordinator.flights() {
+        family.get_or_create(&labels(flight.role, flight.obstacle)).inc();
+    }
+    family
+}
