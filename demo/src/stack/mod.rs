@@ -1,0 +1,168 @@
+//! Envoy, two coordinators, Valkey and the platform, on loopback.
+
+mod servers;
+
+use std::{
+    fs,
+    net::{Ipv4Addr, SocketAddr},
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use anyhow::{Context, ensure};
+use servers::Servers;
+use tokio::{net::TcpListener, process::Command};
+
+use crate::{
+    deployment::{Deployment, NODES},
+    platform::{Platform, Timing},
+};
+
+#[derive(clap::Args)]
+pub struct Programs {
+    /// The rouse binary, with the filter module installed for it
+    #[arg(long, value_name = "PATH", default_value = "rouse")]
+    rouse: PathBuf,
+    /// Envoy 1.37 or later
+    #[arg(long, env = "ENVOY_BIN", value_name = "PATH", default_value = "envoy")]
+    envoy: PathBuf,
+    /// Valkey's server
+    #[arg(long, value_name = "PATH", default_value = "valkey-server")]
+    valkey: PathBuf,
+}
+
+pub struct Stack {
+    pub deployment: Deployment,
+    programs: Programs,
+    valkey: SocketAddr,
+    coordinators: [SocketAddr; 2],
+    platform: Arc<Platform>,
+    servers: Servers,
+}
+
+impl Stack {
+    /// Chooses the ports, and starts no process.
+    pub async fn prepare(programs: Programs) -> anyhow::Result<Self> {
+        let platform = bind_preferring(7500).await?;
+        // Each stays bound until all are chosen, so that no two are the same.
+        let mut reserved = Vec::new();
+        let mut choose = async |usual| {
+            let listener = bind_preferring(usual).await?;
+            let address = listener.local_addr();
+            reserved.push(listener);
+            address
+        };
+        Ok(Self {
+            deployment: Deployment {
+                gateway: choose(8080).await?,
+                envoy_admin: choose(9901).await?,
+                coordinator_admins: [choose(7401).await?, choose(7403).await?],
+                platform: platform.local_addr()?,
+            },
+            programs,
+            valkey: choose(6379).await?,
+            coordinators: [choose(7400).await?, choose(7402).await?],
+            platform: Platform::serve(platform, Timing::default(), |_| ())?,
+            servers: Servers::new()?,
+        })
+    }
+
+    pub async fn start(&mut self) -> anyhow::Result<()> {
+        self.start_valkey()?;
+        self.start_coordinator(0)?;
+        self.start_coordinator(1)?;
+        self.start_envoy().await?;
+        self.until_healthy().await
+    }
+
+    pub fn coordinator_pid(&self, node: usize) -> Option<u32> {
+        self.servers.pid(NODES[node])
+    }
+
+    pub async fn kill_coordinator(&mut self, node: usize) -> anyhow::Result<()> {
+        self.servers.kill(NODES[node]).await
+    }
+
+    pub async fn restart_coordinator(&mut self, node: usize) -> anyhow::Result<()> {
+        self.start_coordinator(node)?;
+        self.until_healthy().await
+    }
+
+    /// People may kill a coordinator or Valkey to see what happens. Only Envoy's end is the end.
+    pub async fn keep_serving(&mut self) -> anyhow::Result<()> {
+        loop {
+            let (name, exit) = self.servers.next_exit().await;
+            if name == "envoy" {
+                return Err(exit);
+            }
+            println!("{exit}");
+            self.servers.forget(name);
+        }
+    }
+
+    pub fn folder(&self) -> &Path {
+        self.servers.folder()
+    }
+
+    pub fn print_logs(&self) {
+        self.servers.print_logs();
+    }
+
+    pub async fn stop(mut self) {
+        self.servers.kill_all().await;
+        self.platform.stop().await;
+    }
+
+    async fn until_healthy(&mut self) -> anyhow::Result<()> {
+        tokio::select! {
+            healthy = self.deployment.until_healthy() => healthy,
+            (_, exit) = self.servers.next_exit() => Err(exit),
+        }
+    }
+
+    fn start_valkey(&mut self) -> anyhow::Result<()> {
+        let mut valkey = Command::new(&self.programs.valkey);
+        valkey.args(["--bind", "127.0.0.1", "--port", &self.valkey.port().to_string()]);
+        valkey.args(["--save", "", "--dir"]).arg(self.folder());
+        self.servers.start("valkey", &mut valkey)
+    }
+
+    fn start_coordinator(&mut self, node: usize) -> anyhow::Result<()> {
+        let mut serve = Command::new(&self.programs.rouse);
+        // The user's ROUSE_* variables are meant for some other deployment.
+        serve.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
+        serve.args(["serve", "--node-id", NODES[node]]).args([
+            format!("--backend=http://{}", self.deployment.platform),
+            format!("--valkey=valkey://{}", self.valkey),
+            format!("--listen={}", self.coordinators[node]),
+            format!("--admin-listen={}", self.deployment.coordinator_admins[node]),
+        ]);
+        self.servers.start(NODES[node], &mut serve)
+    }
+
+    async fn start_envoy(&mut self) -> anyhow::Result<()> {
+        let printed = Command::new(&self.programs.rouse)
+            .arg("envoy-config")
+            .arg(format!("--listen={}", self.deployment.gateway))
+            .arg(format!("--admin={}", self.deployment.envoy_admin))
+            .args(self.coordinators.map(|address| format!("--coordinator={address}")))
+            .kill_on_drop(true)
+            .output()
+            .await
+            .context("cannot run rouse envoy-config")?;
+        ensure!(printed.status.success(), "{}", String::from_utf8_lossy(&printed.stderr).trim());
+        let config = self.folder().join("envoy.yaml");
+        fs::write(&config, printed.stdout)?;
+
+        let mut envoy = Command::new(&self.programs.envoy);
+        envoy.args(["--disable-hot-restart", "--concurrency", "1", "--config-path"]).arg(config);
+        self.servers.start("envoy", &mut envoy)
+    }
+}
+
+async fn bind_preferring(port: u16) -> std::io::Result<TcpListener> {
+    match TcpListener::bind((Ipv4Addr::LOCALHOST, port)).await {
+        Ok(listener) => Ok(listener),
+        Err(_) => TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await,
+    }
+}
