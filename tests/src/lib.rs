@@ -1,1 +1,18 @@
+//! What the end-to-end tests, the chaos run and the benchmark share: real processes on loopback,
+//! and scripted stand-ins for everything that is not Rouse's. A step that fails panics.
 
+pub mod ateapi;
+pub mod certs;
+pub mod client;
+pub mod envoy;
+pub mod grpc;
+pub mod host;
+pub mod platform;
+pub mod ports;
+pub mod process;
+pub mod replica;
+pub mod server;
+pub mod simulation;
+pub mod stack;
+pub mod valkey;
+pub mod wait;

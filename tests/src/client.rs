@@ -1,0 +1,222 @@
+//! HTTP calls, and what came of them.
+
+use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
+
+use anyhow::Context;
+use axum::body::Body;
+use bytes::Bytes;
+use futures_util::stream;
+use http::{HeaderMap, HeaderValue, Method, Request, Response};
+use http_body_util::BodyExt;
+use hyper::{
+    body::Incoming,
+    client::conn::{http1, http2},
+};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use rouse_proto::Reason;
+use rustls::ClientConfig;
+use serde::de::DeserializeOwned;
+use tokio::{
+    net::TcpStream,
+    time::{Instant, timeout},
+};
+use tokio_rustls::{TlsConnector, client::TlsStream};
+use tokio_util::{either::Either, task::AbortOnDropHandle};
+
+use crate::{
+    host::{ACT_ID, Echo},
+    server::header,
+};
+
+/// Above the longest hold.
+const LONGEST_CALL: Duration = Duration::from_secs(70);
+
+pub type Http2 = http2::SendRequest<Body>;
+
+/// A call that is under way. Dropping it is how a client leaves.
+pub type Pending = AbortOnDropHandle<Reply>;
+
+/// `demo/a` is at `a.demo.localhost`.
+pub fn host_of(actor: &str, domain: &str) -> String {
+    actor.rsplit('/').chain([domain]).collect::<Vec<_>>().join(".")
+}
+
+pub async fn connect_http2(address: SocketAddr) -> Http2 {
+    let io = TokioIo::new(connect(address, None).await.expect("a connection"));
+    let mut builder = http2::Builder::new(TokioExecutor::new());
+    builder.max_concurrent_reset_streams(100_000);
+    let (sender, connection) = builder.handshake(io).await.expect("an HTTP/2 handshake");
+    tokio::spawn(connection);
+    sender
+}
+
+async fn connect(
+    address: SocketAddr,
+    tls: Option<Arc<ClientConfig>>,
+) -> anyhow::Result<Either<TcpStream, TlsStream<TcpStream>>> {
+    let tcp = TcpStream::connect(address).await?;
+    tcp.set_nodelay(true)?;
+    Ok(match tls {
+        None => Either::Left(tcp),
+        Some(tls) => {
+            Either::Right(TlsConnector::from(tls).connect("localhost".try_into()?, tcp).await?)
+        }
+    })
+}
+
+/// In HTTP/1.1 on a connection of its own, unless told otherwise.
+pub struct Call {
+    address: SocketAddr,
+    authority: String,
+    request: Request<Body>,
+    http2: Option<Http2>,
+    tls: Option<Arc<ClientConfig>>,
+}
+
+impl Call {
+    pub fn new(address: SocketAddr, authority: &str) -> Self {
+        let (authority, request) = (authority.to_owned(), Request::default());
+        Self { address, authority, request, http2: None, tls: None }
+    }
+
+    pub fn get(address: SocketAddr, path: &str) -> Self {
+        Self::new(address, &address.to_string()).path(path)
+    }
+
+    pub fn path(mut self, path: &str) -> Self {
+        *self.request.uri_mut() = path.parse().expect("a path");
+        self
+    }
+
+    pub fn method(mut self, method: Method) -> Self {
+        *self.request.method_mut() = method;
+        self
+    }
+
+    pub fn header(mut self, name: &'static str, value: impl AsRef<[u8]>) -> Self {
+        let value = HeaderValue::from_bytes(value.as_ref()).expect("a header value");
+        self.request.headers_mut().append(name, value);
+        self
+    }
+
+    pub fn hold(self, millis: u64) -> Self {
+        self.header("x-rouse-hold-ms", millis.to_string())
+    }
+
+    pub fn named(self, id: &str) -> Self {
+        self.header(ACT_ID, id)
+    }
+
+    pub fn post(mut self, body: impl Into<Body>) -> Self {
+        *self.request.body_mut() = body.into();
+        self.method(Method::POST)
+    }
+
+    /// With no `content-length`.
+    pub fn post_chunked(self, body: &[u8]) -> Self {
+        let chunks: Vec<_> = body.chunks(1 << 16).map(Bytes::copy_from_slice).collect();
+        self.post(Body::from_stream(stream::iter(chunks.into_iter().map(Ok::<_, Infallible>))))
+    }
+
+    pub fn over(self, connection: &Http2) -> Self {
+        Self { http2: Some(connection.clone()), ..self }
+    }
+
+    pub fn tls(self, config: &Arc<ClientConfig>) -> Self {
+        Self { tls: Some(config.clone()), ..self }
+    }
+
+    pub fn start(self) -> Pending {
+        AbortOnDropHandle::new(tokio::spawn(self.send()))
+    }
+
+    pub async fn send(self) -> Reply {
+        self.try_send().await.expect("a reply")
+    }
+
+    pub async fn try_send(self) -> anyhow::Result<Reply> {
+        let started = Instant::now();
+        let exchange = async {
+            let (head, body) = self.open().await?.into_parts();
+            let body = body.collect().await?.to_bytes();
+            let (status, headers) = (head.status.as_u16(), head.headers);
+            Ok(Reply { status, headers, body, took: started.elapsed() })
+        };
+        timeout(LONGEST_CALL, exchange).await.context("it hung")?
+    }
+
+    async fn open(self) -> anyhow::Result<Response<Incoming>> {
+        let Self { address, authority, mut request, http2, tls } = self;
+        if let Some(mut sender) = http2 {
+            *request.uri_mut() = format!("http://{authority}{}", request.uri()).parse()?;
+            return Ok(sender.send_request(request).await?);
+        }
+        request.headers_mut().insert("host", authority.parse()?);
+        let io = TokioIo::new(connect(address, tls).await?);
+        let (mut sender, connection) = http1::handshake(io).await?;
+        tokio::spawn(connection);
+        Ok(sender.send_request(request).await?)
+    }
+}
+
+#[derive(Debug)]
+pub struct Reply {
+    pub status: u16,
+    pub headers: HeaderMap,
+    pub body: Bytes,
+    pub took: Duration,
+}
+
+impl Reply {
+    pub fn header(&self, name: &str) -> &str {
+        header(&self.headers, name)
+    }
+
+    pub fn text(&self) -> String {
+        String::from_utf8_lossy(&self.body).into_owned()
+    }
+
+    #[track_caller]
+    pub fn json<T: DeserializeOwned>(&self) -> T {
+        serde_json::from_slice(&self.body).unwrap_or_else(|error| panic!("{error}: {self:?}"))
+    }
+
+    /// `None` unless it waited for a resume.
+    pub fn held(&self) -> Option<Duration> {
+        self.header("x-rouse-held-ms").parse().ok().map(Duration::from_millis)
+    }
+
+    #[track_caller]
+    pub fn assert_served_by(&self, actor: &str) -> Echo {
+        assert_eq!(self.status, 200, "{self:?}");
+        let echo: Echo = self.json();
+        assert_eq!(echo.actor, actor, "the wrong actor answered");
+        echo
+    }
+
+    #[track_caller]
+    pub fn assert_refused(&self, reason: Reason) -> &Self {
+        let got = (self.status, self.header("x-rouse-reason"));
+        assert_eq!(got, (reason.http_status(), reason.name()), "{self:?}");
+        self
+    }
+
+    /// The coordinator answers up to 100 ms early. The slack after it is for a busy machine.
+    #[track_caller]
+    pub fn assert_ended_at(&self, hold_ms: u64) {
+        let allowed = hold_ms.saturating_sub(110)..hold_ms + 1000;
+        assert!(allowed.contains(&(self.took.as_millis() as u64)), "hold {hold_ms} ms: {self:?}");
+    }
+}
+
+pub async fn assert_all_served(calls: impl IntoIterator<Item = Pending>, actor: &str) {
+    for call in calls {
+        call.await.expect("the call ends").assert_served_by(actor);
+    }
+}
+
+/// The sum of the samples in a Prometheus text whose lines start with `series`.
+pub fn sum_samples(text: &str, series: &str) -> f64 {
+    let samples = text.lines().filter(|line| line.starts_with(series));
+    samples.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok()).sum()
+}

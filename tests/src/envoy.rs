@@ -1,0 +1,125 @@
+//! A real Envoy.
+
+use std::{fs, net::SocketAddr, path::PathBuf};
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::{
+    client::{Call, host_of, sum_samples},
+    grpc::GrpcClient,
+    ports::Port,
+    process::{Process, filter_module, rouse, run, tool},
+    wait::until,
+};
+
+/// An Envoy that has its ports and its config, and has not started yet.
+pub struct Bootstrap {
+    pub yaml: String,
+    pub listen: Port,
+    pub admin: Port,
+    pub folder: TempDir,
+    pub workers: usize,
+}
+
+impl Bootstrap {
+    pub fn empty() -> Self {
+        let (listen, admin, folder) = (Port::free(), Port::free(), TempDir::new().expect("a dir"));
+        Self { yaml: String::new(), listen, admin, folder, workers: 1 }
+    }
+
+    /// Exactly what `rouse envoy-config` prints.
+    pub async fn generate(coordinators: &[SocketAddr], flags: &[impl AsRef<str>]) -> Self {
+        let this = Self::empty();
+        let mut command = rouse("envoy-config");
+        command.current_dir(this.folder.path()).arg("--wasm").arg(filter_module());
+        command.args(["--listen", &this.listen.to_string(), "--admin", &this.admin.to_string()]);
+        command.args(coordinators.iter().map(|address| format!("--coordinator={address}")));
+        command.args(flags.iter().map(AsRef::as_ref));
+        let printed = run(command).await;
+        assert!(printed.succeeded, "{}", printed.stderr);
+        Self { yaml: printed.stdout, ..this }
+    }
+
+    pub fn edit(mut self, change: impl FnOnce(&mut Value)) -> Self {
+        let mut config = serde_norway::from_str(&self.yaml).expect("the config is YAML");
+        change(&mut config);
+        self.yaml = config.to_string();
+        self
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    pub fn launch(&self) -> Process {
+        fs::write(self.path("envoy.yaml"), &self.yaml).expect("the config is written");
+        let mut command = tool("envoy");
+        command.current_dir(self.folder.path()).args(["--config-path", "envoy.yaml"]);
+        command.args(["--disable-hot-restart", "--log-level", "warn"]);
+        command.args(["--file-flush-interval-msec", "50"]);
+        command.args(["--concurrency", &self.workers.to_string()]);
+        Process::start(command)
+    }
+
+    pub async fn start(self) -> Envoy {
+        let (mut process, admin) = (self.launch(), self.admin.address);
+        let ready = async || Call::get(admin, "/ready").try_send().await;
+        process.until_up(async || ready().await.is_ok_and(|reply| reply.status == 200)).await;
+        let envoy = Envoy { process, address: self.listen.address, bootstrap: self };
+        let started = "listener_manager.workers_started";
+        until("its workers run", async || envoy.stat(started).await == 1).await;
+        envoy
+    }
+}
+
+pub struct Envoy {
+    pub process: Process,
+    pub address: SocketAddr,
+    pub bootstrap: Bootstrap,
+}
+
+impl Envoy {
+    pub fn get(&self, actor: &str) -> Call {
+        self.get_host(&host_of(actor, "localhost"))
+    }
+
+    pub fn get_host(&self, authority: &str) -> Call {
+        Call::new(self.address, authority)
+    }
+
+    pub async fn grpc(&self, actor: &str) -> GrpcClient {
+        GrpcClient::connect(self.address, &host_of(actor, "localhost")).await
+    }
+
+    pub async fn admin(&self, path: &str) -> String {
+        Call::get(self.bootstrap.admin.address, path).send().await.text()
+    }
+
+    pub async fn stat(&self, name: &str) -> u64 {
+        let text = self.admin(&format!("/stats?filter={name}")).await;
+        sum_samples(&text, &format!("{name}:")) as u64
+    }
+
+    pub async fn until_stat(&self, name: &str, value: u64) {
+        until(&format!("{name} is {value}"), async || self.stat(name).await == value).await;
+    }
+
+    pub async fn until_healthy_coordinators(&self, count: usize) {
+        self.until_stat("cluster.rouse.membership_healthy", count as u64).await;
+    }
+}
+
+/// The connection manager of a listener in a generated config.
+pub fn connection_manager(listener: &mut Value) -> &mut Value {
+    &mut listener["filter_chains"][0]["filters"][0]["typed_config"]
+}
+
+/// Changes the JSON configuration of a listener's filter.
+pub fn edit_filter(listener: &mut Value, change: impl FnOnce(&mut Value)) {
+    let wasm = &mut connection_manager(listener)["http_filters"][0]["typed_config"];
+    let text = &mut wasm["config"]["configuration"]["value"];
+    let mut config = serde_json::from_str(text.as_str().expect("a string")).expect("JSON");
+    change(&mut config);
+    *text = config.to_string().into();
+}

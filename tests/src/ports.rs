@@ -1,0 +1,38 @@
+//! Free ports that stay free while a server is restarted.
+
+use std::{
+    fmt,
+    net::{Ipv4Addr, SocketAddr, TcpListener, UdpSocket},
+    ops::Range,
+};
+
+/// Below the range from which the kernel gives ports to outgoing connections.
+const CANDIDATES: Range<u16> = 12_000..32_000;
+
+pub struct Port {
+    pub address: SocketAddr,
+    /// The same number in UDP, as a lock against other tests in any process.
+    _reservation: UdpSocket,
+}
+
+impl Port {
+    pub fn free() -> Self {
+        let reserve = |_| {
+            let address = SocketAddr::from((Ipv4Addr::LOCALHOST, fastrand::u16(CANDIDATES)));
+            let reservation = UdpSocket::bind(address).ok()?;
+            TcpListener::bind(address).ok()?;
+            Some(Self { address, _reservation: reservation })
+        };
+        (0..1000).find_map(reserve).expect("a free port")
+    }
+
+    pub fn number(&self) -> u16 {
+        self.address.port()
+    }
+}
+
+impl fmt::Display for Port {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.address.fmt(f)
+    }
+}

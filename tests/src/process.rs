@@ -1,0 +1,170 @@
+//! Child processes that end with their owner.
+
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+    process::{Child, Command, ExitStatus, Stdio},
+    time::Duration,
+};
+
+use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, setrlimit};
+use tempfile::NamedTempFile;
+
+use crate::wait::{until, until_some};
+
+pub fn in_repository(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("the workspace").join(path)
+}
+
+/// `variable` overrides the path.
+fn required(variable: &str, path: &str) -> PathBuf {
+    env::var_os(variable).map(PathBuf::from).unwrap_or_else(|| {
+        let path = in_repository(path);
+        assert!(path.exists(), "{} is missing; `make test` provides it", path.display());
+        path
+    })
+}
+
+pub fn tool(name: &str) -> Command {
+    let variable = format!("{}_BIN", name.to_uppercase().replace('-', "_"));
+    Command::new(required(&variable, &format!(".tools/bin/{name}")))
+}
+
+pub fn rouse(subcommand: &str) -> Command {
+    let mut command = Command::new(required("ROUSE_BIN", "dist/rouse"));
+    command.arg(subcommand);
+    command
+}
+
+pub fn filter_module() -> PathBuf {
+    required("FILTER_WASM", "dist/rouse_filter.wasm")
+}
+
+/// For this process and its children: each held HTTP/1 request takes a descriptor at both ends.
+pub fn raise_file_limit() {
+    let limit = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+}
+
+pub struct Finished {
+    pub succeeded: bool,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+/// Runs a command that ends by itself.
+pub async fn run(command: Command) -> Finished {
+    let mut command = tokio::process::Command::from(command);
+    let output = command.stdin(Stdio::null()).kill_on_drop(true).output();
+    let output = tokio::time::timeout(crate::wait::PATIENCE, output).await;
+    let output = output.expect("the command ends").expect("the command starts");
+    let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+    let (stdout, stderr) = (text(&output.stdout), text(&output.stderr));
+    Finished { succeeded: output.status.success(), stdout, stderr }
+}
+
+pub struct Process {
+    command: Command,
+    child: Child,
+    log: NamedTempFile,
+}
+
+impl Process {
+    pub fn start(mut command: Command) -> Self {
+        raise_file_limit();
+        let log = tempfile::Builder::new().append(true).tempfile().expect("a log file");
+        let output = || log.as_file().try_clone().expect("a descriptor");
+        command.stdin(Stdio::null()).stdout(output()).stderr(output());
+        let child = command.spawn().unwrap_or_else(|error| panic!("{command:?}: {error}"));
+        Self { command, child, log }
+    }
+
+    /// Kills it first if it still runs. The log goes on.
+    pub fn restart(&mut self) {
+        self.kill();
+        self.child = self.command.spawn().expect("it started before");
+    }
+
+    pub fn kill(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+
+    pub fn terminate(&mut self) {
+        self.signal(Signal::TERM);
+    }
+
+    pub fn freeze(&mut self) {
+        self.signal(Signal::STOP);
+    }
+
+    pub fn thaw(&mut self) {
+        self.signal(Signal::CONT);
+    }
+
+    fn signal(&mut self, signal: Signal) {
+        // Once it has been reaped, its id may be another process's.
+        assert!(self.is_running(), "it has exited");
+        kill_process(self.pid(), signal).expect("the signal is sent");
+    }
+
+    pub fn pid(&self) -> Pid {
+        Pid::from_child(&self.child)
+    }
+
+    pub fn is_running(&mut self) -> bool {
+        matches!(self.child.try_wait(), Ok(None))
+    }
+
+    pub async fn exit(&mut self) -> ExitStatus {
+        until_some("it exits", async || self.child.try_wait().expect("its status")).await
+    }
+
+    /// Fails at once if it exits instead.
+    pub async fn until_up(&mut self, mut is_up: impl AsyncFnMut() -> bool) {
+        until("it is up", async || {
+            assert!(self.is_running(), "{:?} has exited", self.command.get_program());
+            is_up().await
+        })
+        .await;
+    }
+
+    pub fn log(&self) -> String {
+        String::from_utf8_lossy(&fs::read(self.log.path()).unwrap_or_default()).into_owned()
+    }
+
+    /// The first line that has all the words.
+    pub async fn logs(&self, words: &[&str]) -> String {
+        let has_all = |line: &&str| words.iter().all(|word| line.contains(word));
+        let find = async || self.log().lines().find(has_all).map(str::to_owned);
+        until_some(&format!("it logs {words:?}"), find).await
+    }
+
+    pub fn resident_bytes(&self) -> u64 {
+        let pages: u64 = self.proc_field("statm", 1);
+        pages * rustix::param::page_size() as u64
+    }
+
+    pub fn cpu_time(&self) -> Duration {
+        let ticks: u64 = self.proc_field("stat", 13) + self.proc_field("stat", 14);
+        Duration::from_secs(ticks) / rustix::param::clock_ticks_per_second() as u32
+    }
+
+    fn proc_field(&self, file: &str, index: usize) -> u64 {
+        let text = fs::read_to_string(format!("/proc/{}/{file}", self.child.id()));
+        let field = text.ok().and_then(|text| text.split(' ').nth(index)?.parse().ok());
+        field.expect("a number in /proc")
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.kill();
+        if std::thread::panicking() {
+            let log = self.log();
+            let lines: Vec<_> = log.lines().collect();
+            let tail = lines[lines.len().saturating_sub(25)..].join("\n");
+            eprintln!("--- {}\n{tail}", self.command.get_program().display());
+        }
+    }
+}

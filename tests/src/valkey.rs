@@ -1,0 +1,104 @@
+//! Real Valkey servers.
+
+use redis::{AsyncConnectionConfig, FromRedisValue, RedisResult};
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::{
+    ports::Port,
+    process::{Process, run, tool},
+    wait::until,
+};
+
+pub fn lease_key(actor: &str) -> String {
+    format!("rouse:v1:{{{actor}}}:lease")
+}
+
+pub struct Valkey {
+    pub process: Process,
+    pub port: Port,
+    _bus_port: Port,
+    _folder: TempDir,
+}
+
+impl Valkey {
+    pub async fn start(flags: &[&str]) -> Self {
+        let (port, bus_port, folder) = (Port::free(), Port::free(), TempDir::new().expect("a dir"));
+        let mut command = tool("valkey-server");
+        command.current_dir(folder.path()).args(["--bind", "127.0.0.1", "--save", ""]);
+        command.args(["--repl-diskless-sync-delay", "0", "--cluster-node-timeout", "1000"]);
+        command.args(["--port", &port.number().to_string()]);
+        command.args(["--cluster-port", &bus_port.number().to_string()]).args(flags);
+        let process = Process::start(command);
+        let mut valkey = Self { process, port, _bus_port: bus_port, _folder: folder };
+        valkey.until_up().await;
+        valkey
+    }
+
+    /// It comes back empty.
+    pub async fn restart(&mut self) {
+        self.process.restart();
+        self.until_up().await;
+    }
+
+    async fn until_up(&mut self) {
+        let address = self.port.address;
+        self.process.until_up(async || tokio::net::TcpStream::connect(address).await.is_ok()).await;
+    }
+
+    pub fn url(&self) -> String {
+        format!("valkey://{}", self.port)
+    }
+
+    pub async fn try_ask<T: FromRedisValue>(&self, words: &[&str]) -> RedisResult<T> {
+        let config = AsyncConnectionConfig::new()
+            .set_connection_timeout(Some(crate::wait::PATIENCE))
+            .set_response_timeout(Some(crate::wait::PATIENCE));
+        let client = redis::Client::open(format!("redis://{}", self.port))?;
+        let mut connection = client.get_multiplexed_async_connection_with_config(&config).await?;
+        redis::Cmd::new().arg(words).query_async(&mut connection).await
+    }
+
+    pub async fn ask<T: FromRedisValue>(&self, words: &[&str]) -> T {
+        self.try_ask(words).await.unwrap_or_else(|error| panic!("{words:?}: {error}"))
+    }
+
+    pub async fn lease(&self, actor: &str) -> Option<Value> {
+        let stored: Option<String> = self.ask(&["GET", &lease_key(actor)]).await;
+        stored.map(|json| serde_json::from_str(&json).expect("a lease is JSON"))
+    }
+
+    pub async fn until_says(&self, command: &[&str], text: &str) {
+        let says = async || self.try_ask::<String>(command).await.is_ok_and(|s| s.contains(text));
+        until(&format!("{command:?} says {text}"), says).await;
+    }
+
+    /// Returns once the new server has this one's data.
+    pub async fn start_replica(&self) -> Self {
+        let port = self.port.number().to_string();
+        let replica = Self::start(&["--replicaof", "127.0.0.1", &port]).await;
+        replica.until_says(&["INFO"], "master_link_status:up").await;
+        self.until_says(&["INFO"], "state=online").await;
+        replica
+    }
+}
+
+/// Three primaries, each with `replicas` replicas.
+pub async fn start_cluster(replicas: usize) -> Vec<Valkey> {
+    let mut nodes = Vec::new();
+    for _ in 0..3 * (1 + replicas) {
+        nodes.push(Valkey::start(&["--cluster-enabled", "yes"]).await);
+    }
+    let mut create = tool("valkey-cli");
+    create.args(["--cluster", "create"]).args(nodes.iter().map(|node| node.port.to_string()));
+    create.args(["--cluster-yes", "--cluster-replicas", &replicas.to_string()]);
+    let created = run(create).await;
+    assert!(created.succeeded, "{}{}", created.stdout, created.stderr);
+    for node in &nodes {
+        node.until_says(&["CLUSTER", "INFO"], "cluster_state:ok").await;
+        if node.ask::<String>(&["INFO"]).await.contains("role:slave") {
+            node.until_says(&["INFO"], "master_link_status:up").await;
+        }
+    }
+    nodes
+}

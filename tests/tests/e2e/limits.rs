@@ -1,0 +1,114 @@
+//! Full tables, and clients that leave.
+
+use rouse_proto::Reason;
+use rouse_tests::{
+    client::{assert_all_served, connect_http2},
+    platform::Reply,
+    stack::{Plan, Stack},
+    wait::{ms, until},
+};
+use tokio::time::sleep;
+
+use crate::{A, B, C};
+
+#[tokio::test]
+async fn one_actors_overflow_is_refused_and_others_are_unaffected() {
+    let serve = &["--max-waiters-per-actor=10", "--max-waiters=11"];
+    let stack = Plan { replicas: 1, serve, ..Plan::default() }.start().await;
+    stack.platform.on_resume(A, Reply::Stall);
+    let herd: Vec<_> = (0..10).map(|_| stack.get(A).start()).collect();
+    stack.until_waiters(10).await;
+    stack.get(A).send().await.assert_refused(Reason::TooManyWaiters);
+    stack.get(B).send().await.assert_served_by(B);
+
+    stack.platform.on_resume(C, Reply::Stall);
+    let _last_place = stack.get(C).start();
+    stack.until_waiters(11).await;
+    stack.get("demo/d").send().await.assert_refused(Reason::TooManyWaiters);
+    stack.get(B).send().await.assert_served_by(B);
+
+    stack.platform.on_resume(A, Reply::Normal);
+    assert_all_served(herd, A).await;
+}
+
+#[tokio::test]
+async fn actors_beyond_the_resume_limit_queue_in_order() {
+    let serve = &["--max-concurrent-resumes=1"];
+    let stack = Plan { replicas: 1, serve, ..Plan::default() }.start().await;
+    stack.platform.on_resume(A, Reply::Stall);
+    let mut calls = vec![stack.get(A).start()];
+    stack.platform.until_resumes(A, 1).await;
+    stack.get("demo/d").hold(400).send().await.assert_refused(Reason::NoCapacity);
+    for actor in [B, C] {
+        calls.push(stack.get(actor).start());
+        stack.until_waiters(calls.len()).await;
+    }
+
+    stack.platform.on_resume(A, Reply::Normal);
+    for (call, actor) in calls.into_iter().zip([A, B, C]) {
+        call.await.unwrap().assert_served_by(actor);
+    }
+    assert!([A, B, C].map(|actor| stack.platform.resumes(actor)[0].started).is_sorted());
+    assert!(stack.platform.resumes("demo/d").is_empty());
+}
+
+#[tokio::test]
+async fn a_locked_actor_gives_its_slot_up_between_attempts() {
+    let serve = &["--max-concurrent-resumes=1"];
+    let stack = Plan { replicas: 1, serve, ..Plan::default() }.start().await;
+    stack.platform.on_resume(A, Reply::LOCKED);
+    let _stuck = stack.get(A).start();
+    stack.platform.until_resumes(A, 2).await;
+    stack.get(B).send().await.assert_served_by(B);
+}
+
+#[tokio::test]
+async fn clients_that_leave_take_only_their_own_place_with_them() {
+    let stack = Stack::start().await;
+    stack.platform.on_resume(A, Reply::Stall);
+    let patient: Vec<_> = (0..10).map(|_| stack.get(A).hold(60_000).start()).collect();
+    stack.until_waiters(10).await;
+
+    for _ in 0..20 {
+        let _impatient: Vec<_> = (0..20).map(|_| stack.get(A).start()).collect();
+        sleep(ms(100)).await;
+    }
+    stack.until_waiters(10).await;
+    for _ in 0..2 {
+        let _crowd: Vec<_> = (0..3000).map(|_| stack.get(A).hold(60_000).start()).collect();
+        stack.until_waiters(3010).await;
+        drop(_crowd);
+        stack.until_waiters(10).await;
+    }
+    stack.envoy.until_stat("cluster.rouse.upstream_rq_active", 10).await;
+    assert_eq!(stack.envoy.stat("wasmcustom.rouse.filter.lost_calls").await, 0);
+
+    stack.platform.on_resume(A, Reply::Normal);
+    assert_all_served(patient, A).await;
+    stack.until_waiters(0).await;
+}
+
+#[tokio::test]
+async fn envoy_sheds_new_requests_near_max_memory_and_then_recovers() {
+    let stack = Plan { envoy: &["--max-memory=64MiB"], ..Plan::default() }.start().await;
+    stack.platform.on_resume(A, Reply::Stall);
+    let first = stack.get(A).hold(60_000).start();
+    stack.until_waiters(1).await;
+
+    let http2 = connect_http2(stack.envoy.address).await;
+    let body = bytes::Bytes::from(vec![0; 1 << 20]);
+    let mut uploads = Vec::new();
+    let shedding = "overload.envoy.overload_actions.stop_accepting_requests.active";
+    until("Envoy sheds load", async || {
+        assert!(uploads.len() < 2000, "Envoy took on far more than it has memory for");
+        uploads.extend((0..10).map(|_| stack.get(A).post(body.clone()).over(&http2).start()));
+        sleep(ms(20)).await;
+        stack.envoy.stat(shedding).await == 1
+    })
+    .await;
+    assert_eq!(stack.get(B).send().await.status, 503);
+
+    stack.platform.on_resume(A, Reply::Normal);
+    assert_all_served([first], A).await;
+    until("it serves again", async || stack.get(B).send().await.status == 200).await;
+}

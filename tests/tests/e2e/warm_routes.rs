@@ -1,0 +1,129 @@
+//! The route cache, and what it may never do.
+
+use rouse_proto::Reason;
+use rouse_tests::{
+    platform::Reply,
+    stack::{Plan, Stack},
+    wait::{ms, until},
+};
+use tokio::time::{Instant, sleep, sleep_until};
+
+use crate::{A, B, C};
+
+#[tokio::test]
+async fn a_route_is_cached_only_with_a_promise() {
+    let stack = Stack::start().await;
+    stack.platform.script(A, |script| script.route_ttl_ms = 60_000);
+    for (actor, lookups) in [(A, 1), (B, 10)] {
+        stack.platform.run(actor);
+        for _ in 0..10 {
+            stack.get(actor).send().await.assert_served_by(actor);
+        }
+        assert_eq!(stack.platform.lookups(actor), lookups);
+    }
+    stack.envoy.until_stat("wasmcustom.rouse.filter.requests.cached", 9).await;
+}
+
+#[tokio::test]
+async fn a_busy_route_is_refreshed_before_it_expires() {
+    let stack = Stack::start().await;
+    stack.platform.script(A, |script| script.route_ttl_ms = 1500);
+    stack.platform.run(A);
+    let mut sent = 0;
+    let start = Instant::now();
+    while start.elapsed() < ms(4000) {
+        stack.get(A).send().await.assert_served_by(A);
+        sent += 1;
+        sleep(ms(10)).await;
+    }
+    stack.envoy.until_stat("wasmcustom.rouse.filter.requests.cached", sent - 1).await;
+    assert!((3..=7).contains(&stack.platform.lookups(A)), "{}", stack.platform.lookups(A));
+}
+
+#[tokio::test]
+async fn a_refresh_wakes_nothing() {
+    let stack = Stack::start().await;
+    stack.platform.script(A, |script| script.route_ttl_ms = 4000);
+    stack.platform.run(A);
+    stack.get(A).send().await.assert_served_by(A);
+    stack.platform.script(A, |script| script.lookup = Reply::Body(r#"{"address":null}"#.into()));
+    sleep(ms(3100)).await;
+    stack.get(A).send().await.assert_served_by(A);
+
+    let asleep = "rouse_wakes_total{outcome=\"refused\",reason=\"actor_asleep\"}";
+    until("the refresh is answered", async || {
+        stack.replicas[0].metric(asleep).await + stack.replicas[1].metric(asleep).await == 1.0
+    })
+    .await;
+    assert!(stack.platform.resumes(A).is_empty());
+}
+
+#[tokio::test]
+async fn cached_routes_outlast_the_coordinators_but_not_the_promise() {
+    let mut stack = Stack::start().await;
+    stack.platform.script(A, |script| script.route_ttl_ms = 3000);
+    stack.platform.run(A);
+    stack.get(A).send().await.assert_served_by(A);
+    let promise_ends = Instant::now() + ms(3000);
+    stack.replicas.iter_mut().for_each(|replica| replica.process.kill());
+
+    for early in [2900, 700] {
+        sleep_until(promise_ends - ms(early)).await;
+        stack.get(A).hold(200).send().await.assert_served_by(A);
+    }
+    sleep_until(promise_ends).await;
+    stack.get(A).hold(200).send().await.assert_refused(Reason::CoordinatorUnavailable);
+}
+
+#[tokio::test]
+async fn a_slow_answer_uses_up_its_own_promise() {
+    let stack = Plan { replicas: 1, ..Plan::default() }.start().await;
+    stack.platform.script(A, |script| (script.route_ttl_ms, script.lookup) = (500, Reply::Stall));
+    stack.platform.run(A);
+    let slow = stack.get(A).start();
+    sleep(ms(700)).await;
+    stack.platform.script(A, |script| script.lookup = Reply::Normal);
+    slow.await.unwrap().assert_served_by(A);
+
+    let lookups = stack.platform.lookups(A);
+    stack.get(A).send().await.assert_served_by(A);
+    assert_eq!(stack.platform.lookups(A), lookups + 1);
+}
+
+#[tokio::test]
+async fn with_no_promise_an_address_that_changes_hands_shares_no_connection() {
+    let stack = Stack::start().await;
+    let first = stack.get(A).send().await.assert_served_by(A);
+    assert_eq!(stack.get(A).send().await.assert_served_by(A).peer, first.peer, "it is pooled");
+    let grpc = stack.envoy.grpc(A).await.echo("").await;
+    assert!(grpc.is_ok());
+
+    stack.platform.vacate(A);
+    let second = stack.get(B).send().await.assert_served_by(B);
+    assert_eq!(second.address, first.address);
+    assert_ne!(second.peer, first.peer);
+    stack.envoy.grpc(B).await.echo("").await.unwrap();
+    assert_eq!(stack.envoy.stat("cluster.actors_http2.upstream_cx_total").await, 2);
+    assert_ne!(stack.get(A).send().await.assert_served_by(A).address, first.address);
+}
+
+#[tokio::test]
+async fn the_cache_is_bounded_and_unknown_names_leave_nothing_behind() {
+    let stack = Plan { envoy: &["--cached-routes=2"], ..Plan::default() }.start().await;
+    stack.platform.script_all(|script| script.route_ttl_ms = 60_000);
+    for actor in [A, B, C, C, B, A] {
+        stack.platform.run(actor);
+        stack.get(actor).send().await.assert_served_by(actor);
+    }
+    assert_eq!([A, B, C].map(|actor| stack.platform.lookups(actor)), [2, 1, 1]);
+
+    stack.platform.script_all(|script| script.lookup = Reply::Status(404, ""));
+    for number in 0..1000 {
+        stack.get(&format!("walk/n{number}")).send().await.assert_refused(Reason::ActorNotFound);
+    }
+    stack.get(A).send().await.assert_served_by(A);
+    for replica in &stack.replicas {
+        assert_eq!(replica.status().await["resumes"], serde_json::json!([]));
+        assert!(replica.process.log().lines().count() < 250, "each name was logged");
+    }
+}
