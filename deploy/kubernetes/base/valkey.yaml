@@ -1,0 +1,49 @@
+# One pod that saves nothing: leases last seconds, and running actors need none.
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: rouse-valkey
+spec:
+  # Two at once would each grant the same lease.
+  replicas: 1
+  strategy: { type: Recreate }
+  selector:
+    matchLabels: { app.kubernetes.io/name: rouse-valkey }
+  template:
+    metadata:
+      labels: { app.kubernetes.io/name: rouse-valkey }
+    spec:
+      automountServiceAccountToken: false
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        fsGroup: 65532
+        seccompProfile: { type: RuntimeDefault }
+      containers:
+      - name: valkey
+        image: valkey/valkey:9.1
+        command: [valkey-server, --save, "", --protected-mode, "no"]
+        ports:
+        - { name: valkey, containerPort: 6379 }
+        readinessProbe:
+          tcpSocket: { port: valkey }
+          periodSeconds: 2
+        livenessProbe:
+          exec: { command: [valkey-cli, -e, ping] }
+        resources:
+          requests: { cpu: 100m, memory: 64Mi }
+          limits: { memory: 256Mi }
+        securityContext:
+          allowPrivilegeEscalation: false
+          readOnlyRootFilesystem: true
+          capabilities: { drop: [ALL] }
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: rouse-valkey
+spec:
+  selector: { app.kubernetes.io/name: rouse-valkey }
+  ports:
+  - { name: valkey, port: 6379, targetPort: valkey }

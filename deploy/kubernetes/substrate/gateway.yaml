@@ -1,0 +1,83 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: rouse-gateway
+spec:
+  template:
+    metadata:
+      # The atenet-router Service selects this label, and the workers' NetworkPolicy admits it.
+      labels: { app: atenet-router }
+    spec:
+      # Workers accept only this identity.
+      serviceAccountName: atenet-router
+      containers:
+      - name: envoy
+        args:
+        - --upstream-ca=/run/identity/worker-ca.pem
+        - --upstream-cert=/run/identity/client.pem
+        - --substrate-api=2026-08
+        - --preset=substrate
+        - --listen=0.0.0.0:8080
+        - --admin=0.0.0.0:9901
+        - --coordinator=rouse-coordinator:7400
+        - --max-hold=60s
+        - --max-memory=1GiB
+        - --access-log=/dev/stdout
+        volumeMounts:
+        - { name: identity, mountPath: /run/identity, readOnly: true }
+      # A generated config has one listener, so the Service's port 443 has an Envoy of its own.
+      - name: envoy-tls
+        image: rouse-gateway
+        args:
+        - --upstream-ca=/run/identity/worker-ca.pem
+        - --upstream-cert=/run/identity/client.pem
+        - --substrate-api=2026-08
+        - --preset=substrate
+        - --listen=0.0.0.0:8443
+        - --admin=0.0.0.0:9902
+        - --coordinator=rouse-coordinator:7400
+        - --max-hold=60s
+        - --max-memory=1GiB
+        - --access-log=/dev/stdout
+        - --tls-cert=/run/identity/server.pem
+        - --sds-dir=/tmp/tls-sds
+        ports:
+        - { name: https, containerPort: 8443 }
+        - { name: admin-tls, containerPort: 9902 }
+        readinessProbe:
+          httpGet: { path: /ready, port: admin-tls }
+          periodSeconds: 2
+        livenessProbe:
+          httpGet: { path: /server_info, port: admin-tls }
+          initialDelaySeconds: 10
+        lifecycle:
+          preStop:
+            exec:
+              command: [bash, -c, "call-admin POST 9902 /healthcheck/fail; sleep 65"]
+        resources:
+          requests: { cpu: 500m, memory: 256Mi }
+          limits: { memory: 1536Mi }
+        securityContext:
+          allowPrivilegeEscalation: false
+          readOnlyRootFilesystem: true
+          capabilities: { drop: [ALL] }
+        volumeMounts:
+        - { name: identity, mountPath: /run/identity, readOnly: true }
+        - { name: tmp, mountPath: /tmp }
+      volumes:
+      - name: identity
+        projected:
+          sources:
+          - podCertificate:
+              signerName: podidentity.podcert.ate.dev/identity
+              keyType: ECDSAP256
+              credentialBundlePath: client.pem
+          - clusterTrustBundle:
+              signerName: podidentity.podcert.ate.dev/identity
+              labelSelector:
+                matchLabels: { podcert.ate.dev/canarying: live }
+              path: worker-ca.pem
+          - podCertificate:
+              signerName: servicedns.podcert.ate.dev/identity
+              keyType: ECDSAP256
+              credentialBundlePath: server.pem
