@@ -6,8 +6,11 @@ TOOL := scripts/install-tool
 BIN := .tools/bin
 WASM_OUT := target/filter/wasm32-unknown-unknown/wasm
 TEST_TOOL := cargo run --locked --release --package rouse-tests --bin
+TOUR := dist/rouse-demo tour --rouse dist/rouse --valkey $(BIN)/valkey-server --envoy $(or $(ENVOY_BIN),$(BIN)/envoy)
+PREFIX ?= $(HOME)/.local
 
-.PHONY: build filter tools test lint simulate chaos bench clean
+.PHONY: build filter tools demo package install lint simulate chaos bench clean
+.PHONY: test test-code test-demo test-install test-manifests test-partition test-compose
 .NOTPARALLEL:
 
 build: filter
@@ -24,17 +27,47 @@ filter:
 tools:
 	@$(TOOL) wasm-cargo envoy valkey-server
 
-test: tools build
-	@$(TOOL) wasm-bindgen-test-runner node
+demo: tools build
+	@$(TOUR) $(if $(filter-out 0,$(ONCE)),--once)
+
+package: build
+	@scripts/package
+
+install: build
+	@scripts/install "$(DESTDIR)$(PREFIX)"
+
+test: test-code test-demo test-manifests test-install test-partition
+
+test-code: tools build
+	@$(TOOL) wasm-bindgen-test-runner node prometheus firefox geckodriver
 	$(BIN)/wasm-cargo test --locked --package rouse-filter
 	cargo test --locked --workspace --exclude rouse-partition-tests
 
+test-demo: tools build
+	$(TOUR) --once
+
+test-manifests: tools build
+	@$(TOOL) kustomize kubernetes-validate
+	scripts/test-manifests
+
+test-install: tools package
+	scripts/test-install
+
+test-partition: tools build
+	@scripts/test-in-docker partition
+
+test-compose: tools build
+	@$(TOOL) docker-compose
+	@scripts/test-in-docker compose
+
 lint:
-	@$(TOOL) wasm-cargo shellcheck
+	@$(TOOL) wasm-cargo shellcheck selene biome
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	$(BIN)/wasm-cargo clippy --locked --package rouse-filter --package rouse-empty-filter --all-targets -- -D warnings
-	$(BIN)/shellcheck .ci/run $$(grep -rl '^#!/usr/bin/env bash' scripts)
+	$(BIN)/shellcheck $$(grep -rlE '^#!.*sh$$' .ci scripts deploy tests)
+	cd scripts/selene && ../../$(BIN)/selene ../../coordinator/src/lease/valkey/lease.lua
+	$(BIN)/biome lint --error-on-warnings coordinator/src/server/page.js
 
 simulate:
 	$(TEST_TOOL) simulate -- $(ARGS)

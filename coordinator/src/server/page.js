@@ -1,4 +1,5 @@
 // Text from a backend or a peer is only ever set as textContent, so it cannot become markup.
+// biome-ignore lint/suspicious/noRedundantUseStrict: the page loads this as a script, not a module
 "use strict";
 
 const REFRESH_MS = 1000;

@@ -1,0 +1,9 @@
+# What Valkey adds to Lua 5.1, as far as Rouse uses it.
+base: lua51
+globals:
+  KEYS: { property: read-only }
+  ARGV: { property: read-only }
+  redis.call: { args: [{ type: string }, { type: "...", required: false }] }
+  redis.pcall: { args: [{ type: string }, { type: "...", required: false }] }
+  cjson.decode: { args: [{ type: string }] }
+  cjson.encode: { args: [{ type: any }] }
