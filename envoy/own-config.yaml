@@ -87,3 +87,6 @@ static_resources:
         explicit_http_config:
           http2_protocol_options:
             connection_keepalive: { interval: 0.5s, timeout: 1s }
+            # Each client that leaves cancels a call, and thousands may leave at once.
+            max_outbound_frames: 200000
+            max_outbound_control_frames: 100000
