@@ -81,6 +81,7 @@ const DEFAULT_HOLD: Millis = 15_000;
 impl Config {
     /// The error names the key and the fix.
     pub fn parse(json: &[u8]) -> Result<Self, String> {
+        let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
         if json.trim_ascii().is_empty() {
             return Err(r#"it is empty; the least is {"coordinator": {"cluster": "rouse"}}"#.into());
         }

@@ -50,10 +50,10 @@ impl Authority {
         Identity { certificate: params.signed_by(&key, &self.0).expect("a certificate"), key }
     }
 
-    pub fn client_config(&self) -> Arc<ClientConfig> {
+    pub fn client_config(trusted: &[&Self]) -> Arc<ClientConfig> {
         let builder = ClientConfig::builder_with_provider(provider());
         let builder = builder.with_safe_default_protocol_versions().expect("TLS versions");
-        let mut config = builder.with_root_certificates(roots(&[self])).with_no_client_auth();
+        let mut config = builder.with_root_certificates(roots(trusted)).with_no_client_auth();
         config.resumption = rustls::client::Resumption::disabled();
         Arc::new(config)
     }

@@ -42,12 +42,28 @@ pub fn host_of(actor: &str, domain: &str) -> String {
 }
 
 pub async fn connect_http2(address: SocketAddr) -> Http2 {
-    let io = TokioIo::new(connect(address, None).await.expect("a connection"));
+    connect_breakable_http2(address).await.0
+}
+
+pub async fn connect_breakable_http2(address: SocketAddr) -> (Http2, Breaker) {
+    let tcp =
+        TcpStream::connect(address).await.and_then(TcpStream::into_std).expect("a connection");
+    let breaker = Breaker(tcp.try_clone().expect("a descriptor"));
+    let tcp = tcp.set_nodelay(true).and_then(|()| TcpStream::from_std(tcp)).expect("a socket");
     let mut builder = http2::Builder::new(TokioExecutor::new());
     builder.max_concurrent_reset_streams(100_000);
-    let (sender, connection) = builder.handshake(io).await.expect("an HTTP/2 handshake");
+    let (sender, connection) = builder.handshake(TokioIo::new(tcp)).await.expect("a handshake");
     tokio::spawn(connection);
-    sender
+    (sender, breaker)
+}
+
+pub struct Breaker(std::net::TcpStream);
+
+impl Breaker {
+    /// Closes the socket, with no word about the streams on it.
+    pub fn abort(self) {
+        let _ = self.0.shutdown(std::net::Shutdown::Both);
+    }
 }
 
 async fn connect(

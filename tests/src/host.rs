@@ -113,6 +113,11 @@ impl Host {
         }
     }
 
+    /// Once their requests are answered.
+    pub fn close_connections(&self) {
+        self.server.lock().iter().for_each(Server::send_go_away);
+    }
+
     pub fn set_tenant(&self, actor: Option<&str>) {
         *self.tenant.lock() = actor.map(str::to_owned);
     }

@@ -2,14 +2,16 @@
 
 use rouse_proto::Reason;
 use rouse_tests::{
-    client::{assert_all_served, connect_http2},
+    client::{assert_all_served, connect_breakable_http2, connect_http2},
     platform::Reply,
-    stack::{Plan, Stack},
+    stack::Plan,
     wait::{ms, until},
 };
 use tokio::time::sleep;
 
 use crate::{A, B, C};
+
+const ROOM_FOR_A_CROWD: &[&str] = &["--max-waiters-per-actor=10000"];
 
 #[tokio::test]
 async fn one_actors_overflow_is_refused_and_others_are_unaffected() {
@@ -64,7 +66,7 @@ async fn a_locked_actor_gives_its_slot_up_between_attempts() {
 
 #[tokio::test]
 async fn clients_that_leave_take_only_their_own_place_with_them() {
-    let stack = Stack::start().await;
+    let stack = Plan { serve: ROOM_FOR_A_CROWD, ..Plan::default() }.start().await;
     stack.platform.on_resume(A, Reply::Stall);
     let patient: Vec<_> = (0..10).map(|_| stack.get(A).hold(60_000).start()).collect();
     stack.until_waiters(10).await;
@@ -74,18 +76,38 @@ async fn clients_that_leave_take_only_their_own_place_with_them() {
         sleep(ms(100)).await;
     }
     stack.until_waiters(10).await;
-    for _ in 0..2 {
-        let _crowd: Vec<_> = (0..3000).map(|_| stack.get(A).hold(60_000).start()).collect();
-        stack.until_waiters(3010).await;
-        drop(_crowd);
-        stack.until_waiters(10).await;
-    }
+    let crowd: Vec<_> = (0..3000).map(|_| stack.get(A).hold(60_000).start()).collect();
+    stack.until_waiters(3010).await;
+    drop(crowd);
+    stack.until_waiters(10).await;
+
+    // When one connection breaks, Envoy cancels all of its calls in a single turn.
+    let (http2, connection) = connect_breakable_http2(stack.envoy.address).await;
+    let crowd: Vec<_> = (0..6000).map(|_| stack.get(A).hold(60_000).over(&http2)).collect();
+    let _crowd: Vec<_> = crowd.into_iter().map(|call| tokio::spawn(call.try_send())).collect();
+    stack.until_waiters(6010).await;
+    connection.abort();
+    stack.until_waiters(10).await;
     stack.envoy.until_stat("cluster.rouse.upstream_rq_active", 10).await;
     assert_eq!(stack.envoy.stat("wasmcustom.rouse.filter.lost_calls").await, 0);
 
     stack.platform.on_resume(A, Reply::Normal);
     assert_all_served(patient, A).await;
     stack.until_waiters(0).await;
+}
+
+#[tokio::test]
+async fn thousands_of_streams_on_one_connection_can_be_answered_at_once() {
+    let stack = Plan { serve: ROOM_FOR_A_CROWD, ..Plan::default() }.start().await;
+    stack.platform.on_resume(A, Reply::Stall);
+    let http2 = connect_http2(stack.envoy.address).await;
+    let crowd: Vec<_> = (0..9000).map(|_| stack.get(A).hold(60_000).over(&http2).start()).collect();
+    stack.until_waiters(9000).await;
+
+    stack.platform.on_resume(A, Reply::Status(403, ""));
+    for call in crowd {
+        call.await.unwrap().assert_refused(Reason::ActorDenied);
+    }
 }
 
 #[tokio::test]

@@ -3,14 +3,21 @@
 mod backend_faults;
 mod cli;
 mod coordinator_faults;
+mod doctor;
 mod holding;
 mod limits;
+mod monitoring;
 mod own_envoy;
 mod protocols;
 mod refusals;
 mod requests;
 mod stale_routes;
+mod status;
 mod store_faults;
+mod substrate;
+mod substrate_wire;
+mod tls;
+mod tracing;
 mod warm_routes;
 
 const A: &str = "demo/a";

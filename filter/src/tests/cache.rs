@@ -1,0 +1,67 @@
+use std::{collections::BTreeMap, rc::Rc};
+
+use rouse_proto::ActorId;
+
+use super::*;
+use crate::cache::{REFRESH_TIMEOUT, RouteCache, Target};
+
+fn actor(number: u8) -> ActorId {
+    format!("demo/n{number}").parse().unwrap()
+}
+
+fn put(cache: &mut RouteCache, number: u8, address: &str, valid_until: Millis, now: Millis) {
+    let target = Rc::new(Target::new(&actor(number), address.into()));
+    cache.put(&actor(number), target, valid_until, now, &mut fastrand::Rng::with_seed(now));
+}
+
+fn cache_of(capacity: usize) -> RouteCache {
+    RouteCache::new(capacity.try_into().unwrap())
+}
+
+#[case]
+fn a_busy_route_asks_for_one_refresh_in_good_time() {
+    let mut cache = cache_of(1);
+    put(&mut cache, 0, "old", NOW + 5000, NOW);
+    let asked: Vec<_> =
+        (NOW..NOW + 4900).filter(|now| cache.get(&actor(0), *now).unwrap().wants_refresh).collect();
+    assert!((NOW + 2400..=NOW + 3750).contains(&asked[0]), "{asked:?}");
+    assert!(asked.windows(2).all(|pair| pair[1] - pair[0] == REFRESH_TIMEOUT), "{asked:?}");
+}
+
+#[case]
+fn a_failure_at_an_old_address_leaves_the_new_route_alone() {
+    let mut cache = cache_of(1);
+    put(&mut cache, 0, "new", NOW + 5000, NOW);
+    cache.remove_address(&actor(0), "old");
+    assert!(cache.get(&actor(0), NOW).is_some());
+    cache.remove_address(&actor(0), "new");
+    assert!(cache.get(&actor(0), NOW).is_none());
+}
+
+#[case]
+fn actors_at_one_address_get_different_pools() {
+    let pool = |id: &str| Target::new(&id.parse().unwrap(), "same".into()).filter_state[1].clone();
+    assert!(pool("a/b") != pool("b/a") && pool("a/b") != pool("b") && pool("a/b") != pool("b-a"));
+}
+
+#[case]
+fn a_hit_is_the_latest_route_within_its_promise_and_the_size_is_bounded() {
+    let steps = prop::collection::vec((0..8u8, 0..300u64, prop::option::of(0..1000u64)), 0..60);
+    for_all(steps, |steps| {
+        let (mut cache, mut promised, mut now) = (cache_of(3), BTreeMap::new(), NOW);
+        for (index, (number, pause, promise)) in steps.into_iter().enumerate() {
+            now += pause;
+            if let Some(promise) = promise {
+                put(&mut cache, number, &index.to_string(), now + promise, now);
+                promised.insert(number, (index.to_string(), now + promise));
+            }
+            match cache.get(&actor(number), now) {
+                Some(hit) => {
+                    assert!(hit.target.address == promised[&number].0 && now < promised[&number].1)
+                }
+                None => assert!(promise.is_none_or(|promise| promise == 0)),
+            }
+        }
+        assert!((0..8).filter(|number| cache.get(&actor(*number), now).is_some()).count() <= 3);
+    });
+}

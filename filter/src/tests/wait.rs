@@ -1,0 +1,77 @@
+use prost::Message;
+use rouse_proto::{
+    Reason,
+    v1::{Draining, Refusal, Route, WakeResponse, wake_response::Outcome},
+};
+
+use super::*;
+use crate::wait::{Answer, Step, Wait};
+
+fn decode(outcome: Outcome) -> Answer {
+    Answer::decode(&WakeResponse { outcome: Some(outcome) }.encode_to_vec())
+}
+
+#[case]
+fn an_answer_that_makes_no_sense_is_a_lost_call() {
+    let named = Route { address: "example.com:80".into(), ..Default::default() };
+    assert_eq!(decode(Outcome::Route(named)), Answer::Lost);
+    assert_eq!(decode(Outcome::Draining(Draining {})), Answer::Lost);
+    assert_eq!([Answer::decode(b""), Answer::decode(b"\xff")], [Answer::Lost, Answer::Lost]);
+}
+
+#[case]
+fn a_reason_from_a_later_release_is_still_a_refusal() {
+    let answer = decode(Outcome::Refusal(Refusal { reason: "new".into(), waited: true }));
+    assert_eq!(answer, Answer::Refusal { reason: Reason::BackendUnavailable, waited: true });
+}
+
+#[case]
+fn the_first_lost_call_is_sent_again_at_once_and_the_promise_counts_from_then() {
+    let ((mut wait, step), rng) =
+        (Wait::start(request_holding(2000), NOW), &mut fastrand::Rng::with_seed(0));
+    assert_eq!(step, Step::Call { timeout: 2000 });
+    assert_eq!(wait.on_answer(Answer::Lost, NOW + 500, rng), Step::Call { timeout: 1500 });
+
+    let route = Answer::Route { address: "a".into(), valid: 300, waited: false };
+    let release = Step::Release { address: "a".into(), valid_until: NOW + 800 };
+    assert_eq!(wait.on_answer(route, NOW + 900, rng), release);
+}
+
+#[case]
+fn lost_calls_are_retried_until_the_requests_own_deadline_and_no_longer() {
+    for_all((1..5000u64, any::<u64>()), |(hold, seed)| {
+        let (rng, deadline) = (&mut fastrand::Rng::with_seed(seed), NOW + hold);
+        let ((mut wait, mut step), mut now, mut calls) =
+            (Wait::start(request_holding(hold), NOW), NOW, 0);
+        let reason = loop {
+            step = match step {
+                Step::Call { timeout } => {
+                    assert!(timeout >= 1 && now + timeout == deadline);
+                    now += if rng.bool() { 0 } else { rng.u64(0..=timeout.min(100)) };
+                    calls += 1;
+                    wait.on_answer(Answer::Lost, now, rng)
+                }
+                Step::Sleep { until } => {
+                    assert!(now < until && until <= deadline.min(now + 200));
+                    now = until;
+                    wait.on_time(now)
+                }
+                Step::Refuse(reason) => break reason,
+                Step::Release { .. } => panic!("no route was given"),
+            };
+        };
+        assert_eq!(reason, Reason::CoordinatorUnavailable);
+        assert!(deadline - now <= 1 && calls <= 6 + hold / 100, "{calls} calls");
+    });
+}
+
+#[case]
+fn replays_slow_down_and_then_stop() {
+    let first_step =
+        |replays, hold| Wait::start(Request { replays, ..request_holding(hold) }, NOW).1;
+    assert_eq!(first_step(1, 5000), Step::Call { timeout: 5000 });
+    assert_eq!(first_step(2, 5000), Step::Sleep { until: NOW + 50 });
+    for (replays, hold) in [(2, 50), (6, 60_000), (u8::MAX, 60_000)] {
+        assert_eq!(first_step(replays, hold), Step::Refuse(Reason::StaleRoute));
+    }
+}

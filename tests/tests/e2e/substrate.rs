@@ -1,0 +1,327 @@
+//! Rouse in place of Substrate's router. Each test runs on both versions of the API.
+
+use std::{process::Command, sync::Arc, time::Duration};
+
+use rouse::backend::substrate::Api;
+use rouse_proto::Reason;
+use rouse_tests::{
+    ateapi::{Ateapi, REPLICAS, State, replica_ip},
+    certs::{Authority, SERVICE_NAME, Secrets},
+    client::{Call, assert_all_served, host_of},
+    envoy::Envoy,
+    process::rouse,
+    replica::Replica,
+    server::Tls,
+    stack::envoy_for,
+    valkey::Valkey,
+    wait::{ms, until},
+};
+use tokio::time::{Instant, sleep};
+use tonic::Code;
+
+use crate::{A, B, C, tls::under_load};
+
+const DOMAIN: &str = "actors.resources.substrate.ate.dev";
+/// A tenth of the real one.
+const LOCK_TTL: Duration = ms(3000);
+
+struct Cluster {
+    api: Api,
+    envoy: Envoy,
+    replicas: Vec<Replica>,
+    ateapi: Arc<Ateapi>,
+    authority: Authority,
+    ateapi_tls: Tls,
+    worker_tls: Tls,
+    secrets: Secrets,
+    _valkey: Valkey,
+}
+
+/// `rouse serve` in a mount namespace of its own, where one name leads to every `ateapi`.
+fn serve_with_service_name(secrets: &Secrets) -> Command {
+    let hosts: String =
+        (0..REPLICAS).map(|n| format!("{} {SERVICE_NAME}\n", replica_ip(n))).collect();
+    let mut command = Command::new("unshare");
+    command.args(["--map-root-user", "--mount", "sh", "-c"]).env("RESOLV_MULTI", "on");
+    command.arg(r#"mount --bind "$0" /etc/hosts && exec "$@""#).arg(secrets.put("hosts", &hosts));
+    command.arg(rouse("serve").get_program()).arg("serve");
+    command
+}
+
+impl Cluster {
+    async fn start(api: Api, workers: u8) -> Self {
+        Self::start_configured_for(api, api, workers).await
+    }
+
+    async fn start_configured_for(api: Api, configured: Api, workers: u8) -> Self {
+        let (authority, secrets) = (Authority::default(), Secrets::default());
+        let tls = || authority.issue().server_tls(&[&authority]);
+        let (ateapi_tls, worker_tls) = (tls(), tls());
+        let ateapi = Ateapi::start(api, workers, LOCK_TTL, ateapi_tls.clone(), worker_tls.clone());
+        ateapi.store().tokens = vec!["first".into()];
+        [A, B, C].iter().for_each(|actor| ateapi.actor(actor, |_| ()));
+
+        let ca = secrets.put("ca", &authority.pem());
+        let bundle = secrets.put("bundle", &authority.issue().bundle());
+        let (valkey, version) = (Valkey::start(&[]).await, format!("--substrate-api={configured}"));
+        let flags = [
+            format!("--backend=substrate://{SERVICE_NAME}:{}", ateapi.port.number()),
+            format!("--backend-ca={ca}"),
+            format!("--backend-cert={bundle}"),
+            format!("--backend-token-file={}", secrets.put("token", "first\n")),
+            format!("--substrate-worker-port={}", ateapi.worker_port.number()),
+            format!("--valkey={}", valkey.url()),
+            version.clone(),
+        ];
+        let mut replicas = Vec::new();
+        for _ in 0..2 {
+            replicas.push(Replica::start_as(serve_with_service_name(&secrets), &flags).await);
+        }
+        let mut flags = vec!["--preset=substrate", &version, "--actor-header=x-actor"];
+        if configured.workers_check_identity() {
+            flags.extend(["--upstream-ca", &ca, "--upstream-cert", &bundle]);
+        }
+        let envoy = envoy_for(&replicas, &flags).await;
+        let _valkey = valkey;
+        Self { api, envoy, replicas, ateapi, authority, ateapi_tls, worker_tls, secrets, _valkey }
+    }
+
+    fn get(&self, actor: &str) -> Call {
+        self.envoy.get_host(&host_of(actor, DOMAIN))
+    }
+
+    async fn until_resume_calls(&self, actor: &str, count: usize) {
+        let calls = async || self.ateapi.actor(actor, |actor| actor.resume_calls) >= count;
+        until("ResumeActor is called", calls).await;
+    }
+
+    async fn logs(&self, word: &str) {
+        let has = |replica: &Replica| replica.process.log().contains(word);
+        until(&format!("a replica logs {word}"), async || self.replicas.iter().any(has)).await;
+    }
+
+    /// A warm request, and a cold one that takes the next free worker.
+    async fn serve_warm_and_cold(&self) {
+        self.get(A).send().await.assert_served_by(A);
+        self.get(B).post("body").send().await.assert_served_by(B);
+        self.ateapi.suspend(B);
+    }
+}
+
+macro_rules! on_both_versions {
+    ($($name:ident),* $(,)?) => {$(
+        mod $name {
+            #[tokio::test]
+            async fn v2026_07() {
+                super::$name(super::Api::V2026_07).await;
+            }
+
+            #[tokio::test]
+            async fn v2026_08() {
+                super::$name(super::Api::V2026_08).await;
+            }
+        }
+    )*};
+}
+
+on_both_versions!(
+    requests_outlast_the_lock_of_a_crashed_ateapi,
+    a_running_actor_is_served_while_its_lock_is_stuck,
+    replicas_restart_and_close_connections_under_load,
+    a_restore_that_outlasts_every_waiter_is_not_cancelled,
+    a_full_pool_is_no_capacity_until_a_worker_is_free,
+    states_and_errors_get_their_reasons,
+    a_worker_that_changes_tenant_gets_no_request_for_the_old_one,
+    certificates_and_the_token_rotate_under_load,
+    a_wrong_version_or_token_is_named,
+);
+
+async fn requests_outlast_the_lock_of_a_crashed_ateapi(api: Api) {
+    let cluster = Cluster::start(api, 1).await;
+    cluster.ateapi.store().restore_time = Duration::MAX;
+    let mut calls = vec![cluster.get(A).start()];
+    cluster.until_resume_calls(A, 1).await;
+    for replica in 0..REPLICAS {
+        cluster.ateapi.crash_replica(replica).await;
+    }
+    let expiry = cluster.ateapi.actor(A, |actor| actor.locked_until).unwrap();
+    sleep(ms(50)).await;
+    cluster.ateapi.store().restore_time = Duration::ZERO;
+    (0..REPLICAS).for_each(|replica| cluster.ateapi.start_replica(replica));
+
+    let short = cluster.get(A).hold(2000).start();
+    while Instant::now() + LOCK_TTL / 30 < expiry {
+        calls.push(cluster.get(A).start());
+        sleep(LOCK_TTL / 30).await;
+    }
+    assert_all_served(calls, A).await;
+    assert!(Instant::now() >= expiry);
+    println!("{api}: the last request was served {:?} after the lock expired", expiry.elapsed());
+    short.await.unwrap().assert_refused(Reason::ActorLocked);
+}
+
+async fn a_running_actor_is_served_while_its_lock_is_stuck(api: Api) {
+    let cluster = Cluster::start(api, 1).await;
+    cluster.ateapi.workers[0].set_tenant(Some(A));
+    cluster.ateapi.actor(A, |actor| {
+        (actor.state, actor.worker) = (State::Running, Some(0));
+        actor.locked_until = Some(Instant::now() + ms(600_000));
+    });
+    let reply = cluster.get(A).send().await;
+    assert_eq!(reply.assert_served_by(A).authority, host_of(A, DOMAIN));
+    assert_eq!((reply.held(), cluster.ateapi.actor(A, |actor| actor.resume_calls)), (None, 0));
+}
+
+async fn replicas_restart_and_close_connections_under_load(api: Api) {
+    let cluster = Cluster::start(api, 2).await;
+    cluster.ateapi.store().restore_time = ms(20);
+    let restarts = async {
+        for replica in 0..REPLICAS {
+            let calls = || cluster.ateapi.store().calls_by_replica[usize::from(replica)];
+            until("it has had calls", async || calls() > 0).await;
+            cluster.ateapi.crash_replica(replica).await;
+            sleep(ms(300)).await;
+            let before = calls();
+            cluster.ateapi.start_replica(replica);
+            until("it has calls again", async || calls() > before).await;
+            cluster.ateapi.close_connections();
+        }
+    };
+    under_load(async || cluster.serve_warm_and_cold().await, restarts).await;
+}
+
+async fn a_restore_that_outlasts_every_waiter_is_not_cancelled(api: Api) {
+    let cluster = Cluster::start(api, 1).await;
+    cluster.ateapi.store().restore_time = ms(1500);
+    cluster.get(A).hold(400).send().await.assert_refused(Reason::ResumeInProgress);
+    until("it runs", async || cluster.ateapi.actor(A, |actor| actor.state) == State::Running).await;
+    cluster.get(A).send().await.assert_served_by(A);
+    let calls = cluster.ateapi.actor(A, |actor| (actor.resume_calls, actor.cancelled_restores));
+    assert_eq!(calls, (1, 0));
+}
+
+async fn a_full_pool_is_no_capacity_until_a_worker_is_free(api: Api) {
+    let cluster = Cluster::start(api, 1).await;
+    cluster.get(A).send().await.assert_served_by(A);
+    let patient = cluster.get(B).start();
+    cluster.get(B).hold(700).send().await.assert_refused(Reason::NoCapacity).assert_ended_at(700);
+    cluster.ateapi.suspend(A);
+    assert_all_served([patient], B).await;
+}
+
+async fn states_and_errors_get_their_reasons(api: Api) {
+    let cluster = Cluster::start(api, 1).await;
+    cluster.get("demo/unknown").send().await.assert_refused(Reason::ActorNotFound);
+    let bad_snapshot = if api == Api::V2026_07 { Reason::NoCapacity } else { Reason::ActorFailed };
+    let cases = [
+        (State::Crashed, None, Reason::ActorFailed),
+        (State::Suspending, None, Reason::ActorLocked),
+        (State::Suspended, Some(Code::FailedPrecondition), bad_snapshot),
+        (State::Suspended, Some(Code::PermissionDenied), Reason::ActorDenied),
+        (State::Suspended, Some(Code::Internal), Reason::BackendUnavailable),
+        (State::Suspended, Some(Code::DeadlineExceeded), Reason::BackendUnavailable),
+        (State::Suspended, Some(Code::InvalidArgument), Reason::ActorFailed),
+    ];
+    for (number, (state, refusal, reason)) in cases.into_iter().enumerate() {
+        let id = format!("case/n{number}");
+        cluster.ateapi.actor(&id, |actor| (actor.state, actor.refusal) = (state, refusal));
+        let hold = if reason.is_transient() { 500 } else { 20_000 };
+        assert!(cluster.get(&id).hold(hold).send().await.assert_refused(reason).took < ms(10_000));
+    }
+
+    // ABORTED is also how ateapi says that the actor has just crashed.
+    cluster.ateapi.actor(A, |actor| actor.refusal = Some(Code::Aborted));
+    let held = cluster.get(A).start();
+    cluster.until_resume_calls(A, 1).await;
+    cluster.ateapi.actor(A, |actor| actor.state = State::Crashed);
+    held.await.unwrap().assert_refused(Reason::ActorFailed);
+}
+
+async fn a_worker_that_changes_tenant_gets_no_request_for_the_old_one(api: Api) {
+    let cluster = Cluster::start(api, 2).await;
+    let victim = "other/tenant";
+    cluster.ateapi.actor(victim, |_| ());
+    let calls = [
+        cluster.get(A),
+        cluster.get(A).header("x-ate-original-host", host_of(victim, DOMAIN)),
+        cluster
+            .get(A)
+            .header("x-ate-original-host", "")
+            .header("connection", "x-ate-original-host"),
+        cluster.get(victim).header("x-actor", A).header("connection", "x-ate-original-host"),
+        cluster.get(victim).header("x-actor", A).header("x-ate-target-port", "22"),
+    ];
+    for (number, call) in calls.into_iter().enumerate() {
+        let first = cluster.get(A).send().await.assert_served_by(A);
+        let reused = cluster.get(A).send().await.assert_served_by(A).peer == first.peer;
+        assert_eq!(reused, api.workers_check_identity());
+        cluster.ateapi.suspend(A);
+        assert_eq!(
+            cluster.get(victim).send().await.assert_served_by(victim).address,
+            first.address
+        );
+
+        let id = number.to_string();
+        let echo = call.named(&id).post("body").send().await.assert_served_by(A);
+        assert_eq!(cluster.ateapi.acts.on(&id), [A]);
+        assert_eq!(echo.headers["x-ate-original-host"], host_of(A, DOMAIN));
+        assert!(!echo.headers.contains_key("x-ate-target-port"));
+        cluster.ateapi.suspend(A);
+        cluster.ateapi.suspend(victim);
+    }
+}
+
+async fn certificates_and_the_token_rotate_under_load(api: Api) {
+    let cluster = Cluster::start(api, 2).await;
+    let (old, new) = (&cluster.authority, Authority::default());
+    let serve_as = |issuer: &Authority, clients: &[&Authority]| {
+        for tls in [&cluster.ateapi_tls, &cluster.worker_tls] {
+            *tls.lock() = issuer.issue().server_config(clients);
+        }
+        cluster.ateapi.close_connections();
+    };
+    let rotation = async {
+        serve_as(old, &[old, &new]);
+        cluster.ateapi.store().tokens.push("second".into());
+        let identity = new.issue();
+        cluster.secrets.put("ca", &(old.pem() + &new.pem()));
+        cluster.secrets.put("bundle", &identity.bundle());
+        cluster.secrets.put("token", "second");
+        until("the new token is used", async || cluster.ateapi.store().last_token == "second")
+            .await;
+        if cluster.api.workers_check_identity() {
+            let shown = async || cluster.get(A).send().await.assert_served_by(A).client_certificate;
+            // Envoy keeps a busy connection, and with it the certificate that opened it.
+            until("workers see the new certificate", async || {
+                cluster.ateapi.workers.iter().for_each(|worker| worker.close_connections());
+                shown().await == Some(identity.fingerprint())
+            })
+            .await;
+        }
+        serve_as(&new, &[&new]);
+        cluster.ateapi.store().tokens.remove(0);
+        cluster.ateapi.workers.iter().for_each(|worker| worker.close_connections());
+    };
+    under_load(async || cluster.serve_warm_and_cold().await, rotation).await;
+}
+
+async fn a_wrong_version_or_token_is_named(api: Api) {
+    let other = if api == Api::V2026_07 { Api::V2026_08 } else { Api::V2026_07 };
+    let cluster = Cluster::start_configured_for(api, other, 1).await;
+    cluster.get(A).named("lost").send().await.assert_refused(Reason::ActorFailed);
+    cluster.logs("--substrate-api").await;
+    assert!(cluster.ateapi.acts.is_empty());
+
+    cluster.secrets.put("token", "revoked");
+    cluster.get(B).hold(500).send().await.assert_refused(Reason::BackendUnavailable);
+    cluster.logs("--backend-token-file").await;
+}
+
+#[tokio::test]
+async fn a_worker_from_another_trust_domain_gets_no_request() {
+    let cluster = Cluster::start(Api::V2026_08, 1).await;
+    let stranger = cluster.authority.issue_for("spiffe://elsewhere.test/ns/x/sa/y");
+    *cluster.worker_tls.lock() = stranger.server_config(&[&cluster.authority]);
+    cluster.get(A).named("lost").send().await.assert_refused(Reason::StaleRoute);
+    assert!(cluster.ateapi.acts.is_empty());
+}
