@@ -1,4 +1,4 @@
-use std::net::SocketAddr;
+use std::{net::SocketAddr, process::ExitCode};
 
 use anyhow::Context;
 use clap::Parser;
@@ -37,12 +37,15 @@ enum Command {
 }
 
 #[tokio::main(flavor = "current_thread")]
-async fn main() -> anyhow::Result<()> {
-    match Command::parse() {
+async fn main() -> ExitCode {
+    let result = match Command::parse() {
         Command::Tour { once, programs } => play_tour(programs, once).await,
         Command::Platform { listen, timing } => run_platform(listen, timing).await,
         Command::Actor(flags) => actor::run(flags).await,
-    }
+    };
+    let Err(error) = result else { return ExitCode::SUCCESS };
+    eprintln!("error: {error:#}");
+    ExitCode::FAILURE
 }
 
 async fn play_tour(programs: stack::Programs, once: bool) -> anyhow::Result<()> {

@@ -53,6 +53,8 @@ async fn wake_then_kill_the_holder() -> Result<()> {
 
     let herd = demo.send_herd("slow-bob", 20);
     let holder = demo.until_held(&herd).await?;
+    let status = compose(&["exec", "-T", NODES[1 - holder], "rouse", "status"])?;
+    assert!(status.contains(NODES[holder]), "{status}");
     compose(&["kill", NODES[holder]])?;
     herd.all_served().await?;
     demo.takeover("slow-bob").await?;
