@@ -1,0 +1,75 @@
+//! `make bench`. docs/performance.md gives the method and the current figures.
+
+mod chart;
+mod cold;
+mod load;
+mod memory;
+mod rig;
+mod stubs;
+mod variants;
+mod warm;
+
+use std::{net::SocketAddr, path::PathBuf, time::Duration};
+
+use clap::{Parser, ValueEnum};
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Part {
+    /// Requests to running actors
+    Warm,
+    /// The time to release a waiter, and wakes per second
+    Cold,
+    /// Memory for held requests
+    Held,
+    /// Memory for a million names
+    Names,
+}
+
+#[derive(Parser)]
+struct Flags {
+    /// [default: all of them]
+    parts: Vec<Part>,
+    /// How often each warm variant runs
+    #[arg(long, default_value = "9", value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: u32,
+    /// The length of one such run
+    #[arg(long, default_value = "4s", value_parser = humantime::parse_duration)]
+    run_time: Duration,
+    /// Only plain Envoy and the warm variants whose names have this text; repeatable
+    #[arg(long)]
+    only: Vec<String>,
+    /// Draw the warm results in this SVG file
+    #[arg(long)]
+    chart: Option<PathBuf>,
+    /// Be the ext_proc server, which has a process of its own as the coordinator has
+    #[arg(long, hide = true)]
+    ext_proc: Option<SocketAddr>,
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() {
+    let flags = Flags::parse();
+    if let Some(address) = flags.ext_proc {
+        let _server = stubs::ext_proc(address);
+        return std::future::pending().await;
+    }
+    let wants = |part| flags.parts.is_empty() || flags.parts.contains(&part);
+    if wants(Part::Cold) {
+        cold::measure().await;
+    }
+    if wants(Part::Held) {
+        memory::measure_held().await;
+    }
+    if wants(Part::Names) {
+        memory::measure_names().await;
+    }
+    // Last, because it confines this process to some of the cores.
+    if wants(Part::Warm) {
+        let shares = warm::measure(flags.rounds, flags.run_time, &flags.only).await;
+        if let Some(path) = flags.chart {
+            std::fs::write(path, chart::draw(&shares)).expect("--chart can be written");
+        }
+    }
+    let module = std::fs::metadata(rouse_tests::process::filter_module()).expect("the module");
+    println!("\nThe filter module has {} kB.", module.len() / 1000);
+}

@@ -1,0 +1,150 @@
+//! Servers that cost as little as they can, so that the figures are Envoy's and Rouse's.
+
+use std::{collections::HashMap, net::SocketAddr, sync::Arc};
+
+use axum::body::Body;
+use bytes::Bytes;
+use futures_util::TryStreamExt;
+use http::{HeaderMap, HeaderName, Response};
+use http_body_util::BodyExt;
+use parking_lot::Mutex;
+use rouse_tests::{
+    ports::Port,
+    server::{Answer, Server, respond},
+};
+use serde::Deserialize;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{TcpSocket, TcpStream},
+    sync::oneshot,
+    time::Instant,
+};
+use tokio_util::task::AbortOnDropHandle;
+
+/// Answers each request that has no body. One for `/once` also closes the connection.
+pub struct Actor {
+    pub port: Port,
+    _accepting: AbortOnDropHandle<()>,
+}
+
+impl Actor {
+    pub fn start() -> Self {
+        let (port, socket) = (Port::free(), TcpSocket::new_v4().expect("a socket"));
+        let listener =
+            socket.bind(port.address).and_then(|()| socket.listen(16_384)).expect("a free port");
+        let accepting = tokio::spawn(async move {
+            while let Ok((tcp, _)) = listener.accept().await {
+                tokio::spawn(answer_requests(tcp));
+            }
+        });
+        Self { port, _accepting: AbortOnDropHandle::new(accepting) }
+    }
+}
+
+async fn answer_requests(mut tcp: TcpStream) -> std::io::Result<()> {
+    let mut head = Vec::with_capacity(512);
+    while tcp.read_buf(&mut head).await? > 0 {
+        if !head.ends_with(b"\r\n\r\n") {
+            continue;
+        }
+        if head.starts_with(b"GET /once ") {
+            return tcp
+                .write_all(b"HTTP/1.1 200 OK\r\nconnection: close\r\ncontent-length: 2\r\n\r\nok")
+                .await;
+        }
+        tcp.write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nok").await?;
+        head.clear();
+    }
+    Ok(())
+}
+
+/// An actor's space decides what it is: `cached` and `uncached` ones run, `cold` ones resume at
+/// once, `held` ones resume when they are released, and no others exist.
+pub struct Backend {
+    pub port: Port,
+    actors: Arc<Mutex<HashMap<String, Progress>>>,
+    _server: Server,
+}
+
+enum Progress {
+    Held(oneshot::Sender<()>),
+    Released,
+    RunningSince(Instant),
+}
+
+impl Backend {
+    pub fn start(address: SocketAddr) -> Self {
+        let (port, actors) = (Port::free(), Arc::<Mutex<_>>::default());
+        let shared = actors.clone();
+        let server = Server::start(port.address, None, move |request| {
+            answer(request, address, shared.clone())
+        });
+        Self { port, actors, _server: server }
+    }
+
+    pub fn is_resuming(&self, actor: &str) -> bool {
+        matches!(self.actors.lock().get(actor), Some(Progress::Held(_)))
+    }
+
+    pub fn release(&self, actor: &str) {
+        if let Some(Progress::Held(resume)) =
+            self.actors.lock().insert(actor.into(), Progress::Released)
+        {
+            let _ = resume.send(());
+        }
+    }
+
+    pub fn answered_at(&self, actor: &str) -> Instant {
+        let Some(Progress::RunningSince(at)) = self.actors.lock().remove(actor) else {
+            panic!("{actor} was not resumed")
+        };
+        at
+    }
+}
+
+async fn answer(
+    request: http::Request<Body>,
+    address: SocketAddr,
+    actors: Arc<Mutex<HashMap<String, Progress>>>,
+) -> Answer {
+    #[derive(Deserialize)]
+    struct Call {
+        actor: String,
+    }
+    let is_resume = request.uri().path() == "/resume";
+    let Call { actor } =
+        serde_json::from_slice(&request.into_body().collect().await.ok()?.to_bytes()).ok()?;
+    let running =
+        |ttl: u32| respond(200, format!(r#"{{"address":"{address}","route_ttl_ms":{ttl}}}"#));
+    match actor.split_once('/')?.0 {
+        "cached" => return running(60_000),
+        "uncached" => return running(0),
+        "cold" | "held" => {}
+        _ => return respond(404, ""),
+    }
+    if !is_resume {
+        let runs = matches!(actors.lock().get(&actor), Some(Progress::RunningSince(_)));
+        return if runs { running(0) } else { respond(200, r#"{"address":null}"#) };
+    }
+    if actor.starts_with("held/") && !actors.lock().contains_key(&actor) {
+        let (resume, released) = oneshot::channel();
+        actors.lock().insert(actor.clone(), Progress::Held(resume));
+        released.await.ok()?;
+    }
+    actors.lock().insert(actor, Progress::RunningSince(Instant::now()));
+    running(0)
+}
+
+/// Lets every request go on unchanged. Envoy sends one small message for each.
+pub fn ext_proc(address: SocketAddr) -> Server {
+    const HEADERS_CONTINUE: Bytes = Bytes::from_static(&[0, 0, 0, 0, 2, 0x0a, 0]);
+    Server::start(address, None, async |request| {
+        let messages = request.into_body().into_data_stream();
+        let replies = messages
+            .try_filter(|bytes| std::future::ready(!bytes.is_empty()))
+            .map_ok(|_| HEADERS_CONTINUE);
+        let ok = HeaderMap::from_iter([(HeaderName::from_static("grpc-status"), 0.into())]);
+        let body = Body::new(Body::from_stream(replies).with_trailers(async { Some(Ok(ok)) }));
+        Response::builder().header("content-type", "application/grpc").body(body).ok()
+    })
+}
