@@ -1,8 +1,6 @@
 //! The header that carries a request's context to the internal listener, should Envoy replay it.
 //! The outer listener always overwrites it. The actor sees it, so it holds nothing secret.
 
-use std::fmt::Write;
-
 use rouse_proto::v1::Mode;
 
 use crate::{Millis, admit::Request};
@@ -14,21 +12,16 @@ pub struct Ticket(Request);
 impl Ticket {
     pub fn write(request: &Request, address: &str) -> String {
         let mut text = String::with_capacity(96);
-        for part in [request.actor.as_str(), " ", address] {
-            text.push_str(part);
-        }
-        // Writing to a String cannot fail.
-        let _ = write!(
-            text,
-            " {} {} {} {} {}",
+        text.extend([request.actor.as_str(), " ", address]);
+        let numbers = [
             request.arrived,
             request.deadline - request.arrived,
-            i32::from(request.mode),
-            request.replays,
-            u8::from(request.waited),
-        );
-        if let Some(grpc_deadline) = request.grpc_deadline {
-            let _ = write!(text, " {grpc_deadline}");
+            request.mode as u64,
+            request.replays.into(),
+            request.waited.into(),
+        ];
+        for number in numbers.into_iter().chain(request.grpc_deadline) {
+            text.extend([" ", itoa::Buffer::new().format(number)]);
         }
         text
     }

@@ -14,7 +14,7 @@ pub fn normalize_host(authority: &[u8]) -> Option<String> {
     let is_name = (1..=253).contains(&host.len())
         && host.bytes().all(is_name_byte)
         && port.bytes().all(|b| b.is_ascii_digit())
-        && host.parse::<Ipv4Addr>().is_err();
+        && !(host.ends_with(|c: char| c.is_ascii_digit()) && host.parse::<Ipv4Addr>().is_ok());
     is_name.then(|| host.to_ascii_lowercase())
 }
 

@@ -25,7 +25,7 @@ use crate::{
 const CONNECT_FAILURE_FLAG: u8 = 0x20;
 
 enum Path {
-    /// Passed or refused: the response is none of the filter's business.
+    /// The response is none of the filter's business.
     Done,
     Cached(ActorId),
     Held(Rc<Held>),
@@ -49,7 +49,7 @@ impl Stream {
         Action::Pause
     }
 
-    fn serve(&mut self, head: &RequestHead, request: Request, now: u64) -> Action {
+    fn serve(&mut self, head: &RequestHead, has_body: bool, request: Request, now: u64) -> Action {
         let plugin = &self.plugin;
         for name in &head.rouse_headers {
             remove_request_header(name);
@@ -72,7 +72,10 @@ impl Stream {
             return self.refuse(reason);
         }
         plugin.count(|counters| &counters.cached);
-        self.path = Path::Cached(request.actor);
+        // Any other request fits the replay buffer, so no stale response to it can come this far.
+        if has_body && head.content_length.is_none() {
+            self.path = Path::Cached(request.actor);
+        }
         Action::Continue
     }
 
@@ -89,7 +92,7 @@ impl Stream {
 }
 
 impl HttpContext for Stream {
-    fn on_http_request_headers(&mut self, _: usize, _: bool) -> Action {
+    fn on_http_request_headers(&mut self, _: usize, is_whole: bool) -> Action {
         let (config, now) = (&self.plugin.config, abi::now());
         let map = abi::header_map(MapType::HttpRequestHeaders);
         let head = RequestHead::read(wire::pairs(&map), config.actor_header.as_deref());
@@ -104,7 +107,7 @@ impl HttpContext for Stream {
             }
         };
         match admit(config, &route, &head, now) {
-            Admission::Serve(request) => self.serve(&head, request, now),
+            Admission::Serve(request) => self.serve(&head, !is_whole, request, now),
             Admission::Refuse(reason) => self.refuse(reason),
             Admission::Pass => {
                 // The internal listener trusts this header, whichever route leads there.
