@@ -5,7 +5,7 @@ export CARGO_TARGET_DIR := $(CURDIR)/target
 TOOL := scripts/install-tool
 BIN := .tools/bin
 WASM_OUT := target/filter/wasm32-unknown-unknown/wasm
-TEST_TOOL := cargo run --locked --release --package rouse-tests --bin
+TEST_TOOL := cargo run --locked --profile harness --package rouse-tests --bin
 TOUR := dist/rouse-demo tour --rouse dist/rouse --valkey $(BIN)/valkey-server --envoy $(or $(ENVOY_BIN),$(BIN)/envoy)
 PREFIX ?= $(HOME)/.local
 

@@ -141,20 +141,21 @@ impl Process {
     }
 
     pub fn resident_bytes(&self) -> u64 {
-        let pages: u64 = self.proc_field("statm", 1);
-        pages * rustix::param::page_size() as u64
+        let pages = number_in(format!("/proc/{}/statm", self.child.id()).as_ref(), 1);
+        pages.expect("it runs") * rustix::param::page_size() as u64
     }
 
+    /// Of the threads that it has now. The process's own total counts only whole ticks.
     pub fn cpu_time(&self) -> Duration {
-        let ticks: u64 = self.proc_field("stat", 13) + self.proc_field("stat", 14);
-        Duration::from_secs(ticks) / rustix::param::clock_ticks_per_second() as u32
+        let threads = fs::read_dir(format!("/proc/{}/task", self.child.id())).expect("it runs");
+        let nanos =
+            threads.flatten().filter_map(|thread| number_in(&thread.path().join("schedstat"), 0));
+        Duration::from_nanos(nanos.sum())
     }
+}
 
-    fn proc_field(&self, file: &str, index: usize) -> u64 {
-        let text = fs::read_to_string(format!("/proc/{}/{file}", self.child.id()));
-        let field = text.ok().and_then(|text| text.split(' ').nth(index)?.parse().ok());
-        field.expect("a number in /proc")
-    }
+fn number_in(file: &Path, index: usize) -> Option<u64> {
+    fs::read_to_string(file).ok()?.split(' ').nth(index)?.parse().ok()
 }
 
 impl Drop for Process {

@@ -8,7 +8,7 @@ use std::{
 };
 
 use hdrhistogram::Histogram;
-use rouse_tests::process::{in_repository, tool};
+use rouse_tests::process::{Process, in_repository, tool};
 
 pub const CONNECTIONS: u32 = 32;
 pub const FIXED_RATE: u32 = 2000;
@@ -23,20 +23,13 @@ pub struct Load {
 }
 
 impl Load {
-    /// Returns the number of requests, and the time that they took.
-    pub async fn saturate(self, time: Duration) -> (u32, Duration) {
-        let mut wrk = tokio::process::Command::from(tool("wrk"));
-        wrk.args(["--threads=1", "--timeout=20s", &format!("--connections={CONNECTIONS}")]);
-        wrk.arg(format!("--duration={}s", time.as_secs().max(1)));
+    /// It runs until it is dropped, or for ten minutes.
+    pub fn saturate(self) -> Process {
+        let mut wrk = tool("wrk");
+        wrk.args(["--threads=1", "--duration=10m", &format!("--connections={CONNECTIONS}")]);
         wrk.arg("--script").arg(in_repository("tests/src/bin/bench/hosts.lua"));
         wrk.args([&format!("http://{}", self.address), "--", self.space, &self.actors.to_string()]);
-        let output = wrk.kill_on_drop(true).output().await.expect("wrk runs");
-        let output = String::from_utf8_lossy(&output.stdout);
-        let last_line = output.lines().last().unwrap_or_default().split(' ');
-        match last_line.map(|number| number.parse().ok()).collect::<Option<Vec<u64>>>().as_deref() {
-            Some(&[requests, micros, 0]) => (requests as u32, Duration::from_micros(micros)),
-            _ => panic!("requests failed:\n{output}"),
-        }
+        Process::start(wrk)
     }
 
     /// Latencies in microseconds. Each counts from when its request was due, so a stall is not hidden.

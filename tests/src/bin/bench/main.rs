@@ -9,7 +9,7 @@ mod stubs;
 mod variants;
 mod warm;
 
-use std::{net::SocketAddr, path::PathBuf, time::Duration};
+use std::{net::SocketAddr, path::PathBuf};
 
 use clap::{Parser, ValueEnum};
 
@@ -29,12 +29,9 @@ enum Part {
 struct Flags {
     /// [default: all of them]
     parts: Vec<Part>,
-    /// How often each warm variant runs
-    #[arg(long, default_value = "9", value_parser = clap::value_parser!(u32).range(1..))]
+    /// How often each warm variant is measured
+    #[arg(long, default_value = "9", value_parser = clap::value_parser!(u32).range(1..=20))]
     rounds: u32,
-    /// The length of one such run
-    #[arg(long, default_value = "4s", value_parser = humantime::parse_duration)]
-    run_time: Duration,
     /// Only plain Envoy and the warm variants whose names have this text; repeatable
     #[arg(long)]
     only: Vec<String>,
@@ -65,7 +62,7 @@ async fn main() {
     }
     // Last, because it confines this process to some of the cores.
     if wants(Part::Warm) {
-        let shares = warm::measure(flags.rounds, flags.run_time, &flags.only).await;
+        let shares = warm::measure(flags.rounds, &flags.only).await;
         if let Some(path) = flags.chart {
             std::fs::write(path, chart::draw(&shares)).expect("--chart can be written");
         }

@@ -1,0 +1,15 @@
+;; The least that a filter must do to route: read the host, and set an address.
+(module
+  (import "env" "proxy_get_header_map_value" (func $header (param i32 i32 i32 i32 i32) (result i32)))
+  (import "env" "proxy_call_foreign_function" (func $call (param i32 i32 i32 i32 i32 i32) (result i32)))
+  (memory (export "memory") 2)
+  (data (i32.const 16) ":authority")
+  (data (i32.const 32) "set_envoy_filter_state")
+  (data (i32.const 64) "MESSAGE")
+  (func (export "proxy_abi_version_0_2_1"))
+  (func (export "proxy_on_memory_allocate") (param i32) (result i32) (i32.const 1024))
+  (func (export "proxy_on_context_create") (param i32 i32))
+  (func (export "proxy_on_request_headers") (param i32 i32 i32) (result i32)
+    (drop (call $header (i32.const 0) (i32.const 16) (i32.const 10) (i32.const 4) (i32.const 8)))
+    (drop (call $call (i32.const 32) (i32.const 22) (i32.const 64) (i32.const SIZE) (i32.const 4) (i32.const 8)))
+    (i32.const 0)))
