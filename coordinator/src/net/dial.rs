@@ -38,7 +38,8 @@ const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_interval(Duration::from_secs(1))
     .with_retries(3);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
-const MOST_IDLE_CONNECTIONS: usize = 1024;
+/// Each costs about 30 kB.
+const MOST_IDLE_CONNECTIONS: usize = 128;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct HostPort {

@@ -31,10 +31,10 @@ impl Pilot<'_> {
         let slot = match cx.free_slot() {
             Some(slot) => slot,
             // Following takes no slot, so it must not queue for one.
-            None if self.is_held_by_another().await => return Phase::Follow,
+            None if Box::pin(self.is_held_by_another()).await => return Phase::Follow,
             None => cx.queue_for_slot().await,
         };
-        match cx.store(self.acquire()).await {
+        match Box::pin(cx.store(self.acquire())).await {
             Ok(true) => {
                 if let Some((lease, how)) = self.passed.take() {
                     cx.coordinator.metrics.count_takeover(how);

@@ -181,14 +181,17 @@ impl Pilot<'_> {
             Start::Asleep => Phase::Contend,
             Start::Unready => Phase::Check { holder_saw_ready: false },
         };
+        // The large phases are boxed, so that the many flights in the queue stay small.
         loop {
             phase = match phase {
                 Phase::Check { holder_saw_ready } => {
-                    self.cx.await_ready(holder_saw_ready).await.map_or(Phase::Contend, Phase::Over)
+                    Box::pin(self.cx.await_ready(holder_saw_ready))
+                        .await
+                        .map_or(Phase::Contend, Phase::Over)
                 }
                 Phase::Contend => self.contend().await,
-                Phase::Hold(slot) => self.hold(slot).await,
-                Phase::Follow => self.follow().await,
+                Phase::Hold(slot) => Box::pin(self.hold(slot)).await,
+                Phase::Follow => Box::pin(self.follow()).await,
                 Phase::Over(verdict) => return verdict,
             };
         }
