@@ -67,6 +67,7 @@ lint:
 	$(BIN)/wasm-cargo clippy --locked --package rouse-filter --package rouse-empty-filter --all-targets -- -D warnings
 	$(BIN)/shellcheck $$(grep -rlE '^#!.*sh$$' .ci scripts deploy tests)
 	cd scripts/selene && ../../$(BIN)/selene ../../coordinator/src/lease/valkey/lease.lua
+	cd scripts/selene && ../../$(BIN)/selene --config bench.toml ../../tests/src/bin/bench/hosts.lua
 	$(BIN)/biome lint --error-on-warnings coordinator/src/server/page.js
 
 simulate:

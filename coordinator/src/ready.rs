@@ -15,6 +15,11 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 pub trait ReadyCheck: Send + Sync {
     /// The error says why it is not ready.
     async fn check(&self, address: SocketAddr) -> Result<(), String>;
+
+    /// Whether an actor may accept connections and still not be ready.
+    fn looks_past_connecting(&self) -> bool {
+        false
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -53,6 +58,10 @@ impl fmt::Display for Probe {
 
 #[async_trait]
 impl ReadyCheck for Probe {
+    fn looks_past_connecting(&self) -> bool {
+        matches!(self, Self::Http(_))
+    }
+
     async fn check(&self, address: SocketAddr) -> Result<(), String> {
         if *self == Self::None {
             return Ok(());

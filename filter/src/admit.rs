@@ -83,7 +83,9 @@ fn admit_new(
         deadline: now + wait.min(grpc_timeout.unwrap_or(Millis::MAX)),
         grpc_deadline: grpc_timeout.map(|timeout| now + timeout),
         replayable: config.replay.as_ref().is_some_and(|replay| {
-            head.content_length.is_none_or(|length| length <= replay.buffer_bytes)
+            // The replay hop is HTTP/2, where every upgrade becomes a GET.
+            (head.is_get || !head.is_upgrade)
+                && head.content_length.is_none_or(|length| length <= replay.buffer_bytes)
         }),
         replays: 0,
         failed_address: None,

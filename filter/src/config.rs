@@ -139,8 +139,9 @@ impl Config {
 }
 
 fn header_name(key: &str, name: &str) -> Result<String, String> {
-    rouse_proto::header_name(name)
-        .ok_or_else(|| format!("{key}: `{name}` is not a header name like x-actor"))
+    rouse_proto::header_name(name).ok_or_else(|| {
+        format!("{key}: `{name}` will not do; write a header name other than host, like x-actor")
+    })
 }
 
 fn duration<'de, D: Deserializer<'de>>(reader: D) -> Result<Millis, D::Error> {

@@ -17,6 +17,8 @@ const LONGEST_TRACE_VALUE: usize = 512;
 pub struct RequestHead<'a> {
     pub authority: &'a [u8],
     pub path: &'a [u8],
+    pub is_get: bool,
+    pub is_upgrade: bool,
     pub is_grpc: bool,
     pub content_length: Option<u64>,
     pub actor: Option<&'a [u8]>,
@@ -40,6 +42,8 @@ impl<'a> RequestHead<'a> {
             }
             match name {
                 b":authority" => head.authority = value,
+                b":method" => head.is_get = value == b"GET",
+                b"upgrade" => head.is_upgrade = true,
                 b":path" => head.path = value,
                 b"content-type" => head.is_grpc = is_grpc(value),
                 b"content-length" => head.content_length = hold::parse_number(value),

@@ -11,8 +11,10 @@ use rouse_proto::{
 use crate::{Millis, admit::Request};
 
 /// The pause before each replay. An address that passes the ready check and still turns the
-/// request away is one that the backend has yet to correct.
-const REPLAY_DELAYS: [Millis; 5] = [0, 50, 200, 500, 1000];
+/// request away is one that the backend has yet to correct. Each replay adds a hop inside Envoy,
+/// so there are few, spread over a minute.
+const REPLAY_DELAYS: [Millis; 14] =
+    [0, 50, 200, 500, 1000, 1000, 2000, 2000, 3000, 4000, 6000, 8000, 12_000, 16_000];
 const FIRST_BACKOFF: Millis = 20;
 const LONGEST_BACKOFF: Millis = 200;
 /// Envoy reads a timeout under 1 ms as none, and its timers may fire within the millisecond.

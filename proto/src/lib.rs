@@ -26,8 +26,10 @@ pub const TRACE_HEADERS: [&str; 3] = ["x-request-id", "traceparent", "tracestate
 /// Response headers by which an address says that it did not act on a request.
 pub const STALE_HEADERS: [&str; 2] = ["x-rouse-stale", "x-ate-assignment-stale"];
 
-/// A configured header name, in the lower case that Envoy uses. `None` if it is not one.
+/// A configured header name, in the lower case that Envoy uses. `None` if it is not one, or is
+/// `host`, which filters never see under that name.
 pub fn header_name(text: &str) -> Option<String> {
     let is_name_byte = |b: u8| b.is_ascii_alphanumeric() || matches!(b, b'-' | b'_' | b'.');
-    (!text.is_empty() && text.bytes().all(is_name_byte)).then(|| text.to_ascii_lowercase())
+    let is_name = !text.is_empty() && text.bytes().all(is_name_byte);
+    is_name.then(|| text.to_ascii_lowercase()).filter(|name| name != "host")
 }

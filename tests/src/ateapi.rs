@@ -54,6 +54,8 @@ pub struct Store {
     /// With none, no token is needed.
     pub tokens: Vec<String>,
     pub last_token: String,
+    /// It takes calls and never answers.
+    pub frozen_replica: Option<u8>,
     pub calls_by_replica: [usize; REPLICAS as usize],
 }
 
@@ -147,6 +149,9 @@ impl Ateapi {
     }
 
     async fn answer(&self, replica: u8, request: Request<Body>) -> Answer {
+        if self.store().frozen_replica == Some(replica) {
+            return std::future::pending().await;
+        }
         let (head, body) = request.into_parts();
         let frame = body.collect().await.ok()?.to_bytes();
         let reference = ActorRequest::decode(frame.get(5..)?).ok()?.actor?;

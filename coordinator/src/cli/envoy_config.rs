@@ -117,8 +117,10 @@ impl Flags {
             "--hold is above --max-hold ({:?}); lower it, or raise --max-hold",
             self.max_hold
         );
+        let ips = [self.listen.ip(), self.admin.ip()];
+        let share_ip = ips[0] == ips[1] || ips.iter().any(IpAddr::is_unspecified);
         ensure!(
-            self.listen != self.admin || self.listen.port() == 0,
+            !share_ip || self.listen.port() != self.admin.port() || self.listen.port() == 0,
             "--listen and --admin need different ports"
         );
         let host_pattern = self.host_pattern.clone().map_or_else(|| default_hosts.parse(), Ok)?;
@@ -168,6 +170,10 @@ impl Flags {
     fn hosts(&self) -> anyhow::Result<BTreeMap<String, ActorId>> {
         let mut hosts = BTreeMap::new();
         for (host, actor) in &self.host {
+            ensure!(
+                self.preset.is_none() || actor.space().is_some(),
+                "--host: write {host}=ATESPACE/{actor}, since every Substrate actor has an atespace"
+            );
             let other = hosts.insert(host.clone(), actor.clone());
             ensure!(
                 other.is_none_or(|other| other == *actor),
@@ -231,7 +237,7 @@ impl Flags {
 }
 
 fn header_name(text: &str) -> Result<String, &'static str> {
-    rouse_proto::header_name(text).ok_or("write a header name, like x-actor")
+    rouse_proto::header_name(text).ok_or("write a header name other than host, like x-actor")
 }
 
 fn custom_host(text: &str) -> Result<(String, ActorId), String> {

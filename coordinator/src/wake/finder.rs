@@ -14,7 +14,7 @@ use crate::{
     telemetry::Trace,
 };
 
-/// Spares an actor a probe for each request that cannot be replayed.
+/// Spares an actor a probe for each request that a replay would not save.
 const READY_MEMORY: Duration = Duration::from_millis(500);
 const REMEMBERED_ACTORS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 
@@ -36,6 +36,8 @@ pub type Lookup = Result<Option<Found>, Failure>;
 type Placed = (ActorId, SocketAddr);
 
 pub struct Finder {
+    /// An actor that is not ready refuses connections, and Envoy then replays the request.
+    pub unready_refuses: bool,
     lookups: Arc<Batcher<ActorId, Lookup>>,
     probes: Arc<Batcher<Placed, Result<(), String>>>,
     last_ready: Mutex<LruCache<Placed, Instant>>,
@@ -59,7 +61,12 @@ impl Finder {
                 Box::pin(async move { ready.check(address).await })
             }),
         );
-        Self { lookups, probes, last_ready: Mutex::new(LruCache::sparse(REMEMBERED_ACTORS)) }
+        Self {
+            unready_refuses: !surroundings.ready.looks_past_connecting(),
+            lookups,
+            probes,
+            last_ready: Mutex::new(LruCache::sparse(REMEMBERED_ACTORS)),
+        }
     }
 
     pub async fn lookup(&self, actor: &ActorId, trace: &Trace) -> Lookup {

@@ -263,8 +263,13 @@ impl Flights {
         flights.iter().map(|flight| flight.status()).collect()
     }
 
+    /// Not one that waits for a slot or the store: it would not hear that its actor runs.
     pub fn join_existing(&self, actor: &ActorId) -> Option<Waiter> {
-        self.add_waiter(self.table.lock().get(actor)?)
+        let table = self.table.lock();
+        let flight = table.get(actor)?;
+        let is_deaf =
+            matches!(flight.state.lock().blocked, Some((Blocker::Queue | Blocker::Store, _)));
+        if is_deaf { None } else { self.add_waiter(flight) }
     }
 
     /// `None` at a limit. A new flight is given to `launch`.

@@ -58,7 +58,7 @@ struct Request<'a> {
 impl Request<'_> {
     async fn pursue(&mut self) -> Outcome {
         if self.wake.mode == Mode::Wait && !self.coordinator.is_draining() {
-            // If the flight is full, the lookup below still serves an actor that runs.
+            // If the flight is full or stuck, the lookup below still serves an actor that runs.
             self.waiter = self.coordinator.flights.join_existing(&self.wake.actor);
         }
         loop {
@@ -140,15 +140,15 @@ impl Request<'_> {
         }
     }
 
-    /// A running actor is taken to be ready unless something says otherwise, since Envoy
-    /// replays a request that finds it not listening.
+    /// A running actor is taken to be ready if a replay would put a wrong guess right.
     async fn is_ready(&mut self, address: SocketAddr) -> bool {
         let (finder, actor) = (&self.coordinator.finder, &self.wake.actor);
+        let may_guess = finder.unready_refuses && !self.wake.unreplayable;
         let in_doubt = match self.known_ready {
             Some(ready) => ready != address,
             None => {
                 self.wake.failed_address.is_some()
-                    || (self.wake.unreplayable && !finder.was_just_ready(actor, address))
+                    || (!may_guess && !finder.was_just_ready(actor, address))
                     || self.coordinator.flights.contains(actor)
             }
         };

@@ -66,6 +66,15 @@ fn a_body_known_to_exceed_the_buffer_cannot_be_replayed() {
 }
 
 #[case]
+fn an_upgrade_can_be_replayed_only_if_it_is_a_get() {
+    for method in ["GET", "POST"] {
+        let headers = [HOST, (":method", method), ("upgrade", "spdy/3.1")];
+        let request = served(admit(json!({"replay": {"listener": "outer"}}), &headers));
+        assert_eq!(request.replayable, method == "GET");
+    }
+}
+
+#[case]
 fn only_the_internal_listener_trusts_a_ticket() {
     let sent = Request { actor: "other/b".parse().unwrap(), waited: true, ..request_holding(700) };
     let ticket = Ticket::write(&sent, "[::1]:9");

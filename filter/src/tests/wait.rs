@@ -71,7 +71,7 @@ fn replays_slow_down_and_then_stop() {
         |replays, hold| Wait::start(Request { replays, ..request_holding(hold) }, NOW).1;
     assert_eq!(first_step(1, 5000), Step::Call { timeout: 5000 });
     assert_eq!(first_step(2, 5000), Step::Sleep { until: NOW + 50 });
-    for (replays, hold) in [(2, 50), (6, 60_000), (u8::MAX, 60_000)] {
+    for (replays, hold) in [(2, 50), (15, 60_000), (u8::MAX, 60_000)] {
         assert_eq!(first_step(replays, hold), Step::Refuse(Reason::StaleRoute));
     }
 }

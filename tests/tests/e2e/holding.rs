@@ -140,11 +140,13 @@ async fn requests_wait_for_an_actor_that_is_slow_to_listen() {
 }
 
 #[tokio::test]
-async fn an_http_ready_check_waits_for_a_2xx() {
+async fn an_http_ready_check_waits_for_a_2xx_on_every_replica() {
     for (path, status) in [("/status/204", 200), ("/status/500", 504)] {
         let check = format!("--ready-check=http:{path}");
-        let stack = Plan { replicas: 1, serve: &[&check], ..Plan::default() }.start().await;
-        assert_eq!(stack.get(A).hold(700).send().await.status, status);
+        let stack = Plan { serve: &[&check], ..Plan::default() }.start().await;
+        for _ in 0..3 {
+            assert_eq!(stack.get(A).hold(500).send().await.status, status);
+        }
     }
 }
 

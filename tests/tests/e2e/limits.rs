@@ -134,3 +134,20 @@ async fn envoy_sheds_new_requests_near_max_memory_and_then_recovers() {
     assert_all_served([first], A).await;
     until("it serves again", async || stack.get(B).send().await.status == 200).await;
 }
+
+#[tokio::test]
+async fn a_running_actor_is_served_while_its_own_flight_is_stuck_in_the_queue() {
+    let serve = &["--max-concurrent-resumes=1"];
+    let stack = Plan { replicas: 1, serve, ..Plan::default() }.start().await;
+    stack.platform.on_resume(A, Reply::Stall);
+    let _slot = stack.get(A).start();
+    stack.platform.until_resumes(A, 1).await;
+    let _queued = stack.get(B).start();
+    let queued = "rouse_resumes_under_way{role=\"pending\",obstacle=\"no_capacity\"}";
+    stack.replicas[0].until_metric(queued, 1).await;
+
+    stack.platform.run(B);
+    let reply = stack.get(B).send().await;
+    reply.assert_served_by(B);
+    assert_eq!(reply.held(), None);
+}

@@ -40,6 +40,7 @@ async fn assert_both_refused(envoy: &Envoy, actor: &str, reason: Reason) {
     let at_deadline = reason.is_transient();
     let hold = match reason {
         Reason::InvalidDeadline => "soon".into(),
+        Reason::StaleRoute => "1500".into(),
         _ => if at_deadline { SHORT_HOLD } else { 20_000 }.to_string(),
     };
     let (client, started) =

@@ -2,6 +2,7 @@
 
 use rouse_proto::Reason;
 use rouse_tests::{
+    client::connect_http2,
     host::hash,
     platform::Reply,
     stack::{Plan, Stack},
@@ -50,12 +51,15 @@ async fn replays(stack: &Stack) -> u64 {
 #[tokio::test]
 async fn a_post_is_replayed_whole_and_acted_on_once() {
     let stack = start_caching(Plan::default()).await;
-    let body = random_bytes(500_000);
+    let body = random_bytes(1 << 20);
+    let http2 = connect_http2(stack.envoy.address).await;
     for change in CHANGES {
-        for chunked in [false, true] {
+        for (chunked, over_http2) in [(false, false), (true, false), (false, true), (true, true)] {
             cache_then(&stack, change).await;
-            let (id, before) = (format!("{change:?} {chunked}"), replays(&stack).await);
+            let (id, before) =
+                (format!("{change:?} {chunked} {over_http2}"), replays(&stack).await);
             let call = stack.get(A).named(&id);
+            let call = if over_http2 { call.over(&http2) } else { call };
             let call = if chunked { call.post_chunked(&body) } else { call.post(body.clone()) };
             let reply = call.send().await;
             let echo = reply.assert_served_by(A);
@@ -144,7 +148,7 @@ async fn a_backend_that_is_slow_to_learn_of_a_move_is_asked_until_it_has() {
     let old = stack.platform.host(A).unwrap();
     old.set_tenant(Some(B));
     let held = stack.get(A).named("once").post("body").start();
-    rouse_tests::wait::until("it is turned away twice", async || old.turned_away() >= 2).await;
+    rouse_tests::wait::until("it is turned away often", async || old.turned_away() >= 7).await;
 
     stack.platform.suspend(A).await;
     held.await.unwrap().assert_served_by(A);

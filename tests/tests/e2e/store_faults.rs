@@ -112,7 +112,7 @@ async fn a_holder_whose_connections_are_cut_shows_itself_again_and_keeps_its_lea
 
 #[tokio::test]
 async fn a_standalone_failover_is_followed_and_the_holder_keeps_its_lease() {
-    let stack = Stack::start().await;
+    let mut stack = Stack::start().await;
     let successor = stack.valkey.start_replica().await;
     stack.platform.on_resume(A, Reply::Stall);
     let calls = stack.hold_on_every_replica(A).await;
@@ -126,6 +126,10 @@ async fn a_standalone_failover_is_followed_and_the_holder_keeps_its_lease() {
     stack.platform.on_resume(A, Reply::Normal);
     assert_all_served(calls, A).await;
     assert_eq!(stack.platform.resumes(A).len(), 1);
+
+    stack.valkey.process.kill();
+    successor.ask::<()>(&["CLIENT", "KILL", "TYPE", "normal"]).await;
+    stack.get(C).send().await.assert_served_by(C);
 }
 
 #[tokio::test]

@@ -128,6 +128,7 @@ on_both_versions!(
     requests_outlast_the_lock_of_a_crashed_ateapi,
     a_running_actor_is_served_while_its_lock_is_stuck,
     replicas_restart_and_close_connections_under_load,
+    a_frozen_replica_is_given_no_resume,
     a_restore_that_outlasts_every_waiter_is_not_cancelled,
     a_full_pool_is_no_capacity_until_a_worker_is_free,
     states_and_errors_get_their_reasons,
@@ -188,6 +189,17 @@ async fn replicas_restart_and_close_connections_under_load(api: Api) {
         }
     };
     under_load(async || cluster.serve_warm_and_cold().await, restarts).await;
+}
+
+async fn a_frozen_replica_is_given_no_resume(api: Api) {
+    let cluster = Cluster::start(api, 2).await;
+    cluster.serve_warm_and_cold().await;
+    for replica in 0..REPLICAS {
+        cluster.ateapi.store().frozen_replica = Some(replica);
+        for _ in 0..6 {
+            cluster.serve_warm_and_cold().await;
+        }
+    }
 }
 
 async fn a_restore_that_outlasts_every_waiter_is_not_cancelled(api: Api) {
@@ -322,6 +334,6 @@ async fn a_worker_from_another_trust_domain_gets_no_request() {
     let cluster = Cluster::start(Api::V2026_08, 1).await;
     let stranger = cluster.authority.issue_for("spiffe://elsewhere.test/ns/x/sa/y");
     *cluster.worker_tls.lock() = stranger.server_config(&[&cluster.authority]);
-    cluster.get(A).named("lost").send().await.assert_refused(Reason::StaleRoute);
+    cluster.get(A).named("lost").hold(1500).send().await.assert_refused(Reason::StaleRoute);
     assert!(cluster.ateapi.acts.is_empty());
 }

@@ -7,7 +7,11 @@ use parking_lot::Mutex;
 use rouse::backend::substrate::{Api, State};
 use rouse_proto::Reason;
 use rouse_tests::{
-    ateapi::grpc_response, ports::Port, process::in_repository, replica::Replica, server::Server,
+    ateapi::grpc_response,
+    ports::Port,
+    process::in_repository,
+    replica::Replica,
+    server::{Server, respond},
 };
 
 use crate::A;
@@ -77,5 +81,16 @@ async fn requests_are_the_bytes_that_upstream_would_encode() {
             received,
             expected.map(|(method, name)| (method.to_owned(), fixture(api, name)))
         );
+    }
+}
+
+#[tokio::test]
+async fn a_reply_with_no_grpc_status_is_a_broken_call() {
+    for status in [200, 404, 500] {
+        let port = Port::free();
+        let _proxy = Server::start(port.address, None, move |_| async move { respond(status, "") });
+        let flags = ["--backend", &format!("substrate://{port}"), "--backend-plaintext"];
+        let outcome = format!("{:?}", Replica::start(&flags).await.wake(A, 300).await.unwrap());
+        assert!(outcome.contains("backend_unavailable"), "{status}: {outcome}");
     }
 }

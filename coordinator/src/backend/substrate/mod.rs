@@ -10,13 +10,12 @@ mod wire {
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use bytes::Bytes;
 use prost::Message;
 use rouse_proto::{ActorId, Reason};
 use tonic::{Code, Status};
 
 pub use self::api::{Api, State};
-use self::replicas::Replicas;
+use self::replicas::{Call, Replicas};
 use super::{Backend, Failure, Route, credentials::Credentials};
 use crate::{net::HostPort, telemetry::Trace};
 
@@ -50,17 +49,14 @@ impl SubstrateBackend {
         })
     }
 
-    async fn call(
-        &self,
-        path: &'static str,
-        actor: &ActorId,
-        trace: &Trace,
-    ) -> Result<Bytes, Status> {
+    fn call(&self, path: &'static str, actor: &ActorId, trace: &Trace) -> Call {
         let (atespace, name) = (actor.space().unwrap_or_default().into(), actor.name().into());
         let request = wire::ActorRequest { actor: Some(wire::ObjectRef { atespace, name }) };
-        self.replicas
-            .call(path, request.encode_to_vec(), self.credentials.call_headers(trace))
-            .await
+        Call {
+            path,
+            message: request.encode_to_vec(),
+            headers: self.credentials.call_headers(trace),
+        }
     }
 
     /// Takes no lock, so it works while a crashed ateapi's lock is stuck.
@@ -71,8 +67,11 @@ impl SubstrateBackend {
                 "a Substrate actor is named atespace/name",
             ));
         }
-        let reply =
-            self.call(GET_ACTOR, actor, trace).await.map_err(|status| self.failure(&status))?;
+        let reply = self
+            .replicas
+            .read(&self.call(GET_ACTOR, actor, trace))
+            .await
+            .map_err(|status| self.failure(&status))?;
         self.api.decode_actor(&reply)
     }
 
@@ -136,7 +135,7 @@ impl Backend for SubstrateBackend {
 
     // ateapi has a lock of its own and takes no fencing token.
     async fn resume(&self, actor: &ActorId, _: u64, trace: &Trace) -> Result<Route, Failure> {
-        match self.call(RESUME_ACTOR, actor, trace).await {
+        match self.replicas.write(&self.call(RESUME_ACTOR, actor, trace)).await {
             Ok(reply) => self.route(self.api.decode_resumed(&reply)?)?.ok_or_else(|| {
                 Failure::new(Reason::ResumeInProgress, "ResumeActor returned before the actor ran")
             }),

@@ -10,6 +10,7 @@ use bytes::{Buf, BufMut, Bytes};
 use http::{HeaderMap, Uri, uri::PathAndQuery};
 use hyper_util::client::legacy::Client;
 use parking_lot::Mutex;
+use tokio::time::sleep;
 use tonic::{
     Code, Status,
     body::Body,
@@ -29,11 +30,19 @@ const RESOLVE_INTERVAL: Duration = Duration::from_secs(5);
 const RESOLVE_INTERVAL_AFTER_FAILURE: Duration = Duration::from_millis(250);
 /// How long a replica that failed is passed over.
 const REST: Duration = Duration::from_secs(1);
+const SLOW: Duration = Duration::from_millis(400);
+
+pub struct Call {
+    pub path: &'static str,
+    pub message: Vec<u8>,
+    pub headers: HeaderMap,
+}
 
 struct Replica {
     address: SocketAddr,
     client: Client<Connector, Body>,
     failed: Mutex<Option<Instant>>,
+    answered: Mutex<Option<Instant>>,
 }
 
 impl Replica {
@@ -64,25 +73,53 @@ impl Replicas {
         Ok(Arc::new(Self { name, origin, dialer, rotation: Mutex::default() }))
     }
 
-    pub async fn call(
-        self: &Arc<Self>,
-        path: &'static str,
-        message: Vec<u8>,
-        headers: HeaderMap,
-    ) -> Result<Bytes, Status> {
-        let replica = self.next().await?;
+    /// For a call that changes nothing. If one replica is slow, the next is asked as well.
+    pub async fn read(self: &Arc<Self>, call: &Call) -> Result<Bytes, Status> {
+        let first = self.next().await?;
+        let second = async {
+            sleep(SLOW).await;
+            *first.failed.lock() = Some(Instant::now());
+            match self.next().await {
+                Ok(other) if other.address != first.address => self.send(&other, call).await.ok(),
+                _ => None,
+            }
+        };
+        tokio::select! {
+            reply = self.send(&first, call) => reply,
+            Some(reply) = second => Ok(reply),
+        }
+    }
+
+    /// For a call that may take minutes, and so must not go to a frozen replica. It goes to the
+    /// one that answered last, which is usually a moment ago.
+    pub async fn write(self: &Arc<Self>, call: &Call) -> Result<Bytes, Status> {
+        let replicas = self.rotation.lock().replicas.clone();
+        let well = replicas.into_iter().filter(|replica| !replica.is_resting());
+        let replica = match well.max_by_key(|replica| *replica.answered.lock()) {
+            Some(replica) => replica,
+            None => self.next().await?,
+        };
+        self.send(&replica, call).await
+    }
+
+    async fn send(&self, replica: &Replica, call: &Call) -> Result<Bytes, Status> {
         let mut grpc = Grpc::with_origin(replica.client.clone(), self.origin.clone())
             .max_decoding_message_size(LARGEST_REPLY);
         let request = tonic::Request::from_parts(
-            MetadataMap::from_headers(headers),
+            MetadataMap::from_headers(call.headers.clone()),
             Default::default(),
-            message,
+            call.message.clone(),
         );
-        let reply = grpc.unary(request, PathAndQuery::from_static(path), RawCodec).await;
+        let reply = grpc.unary(request, PathAndQuery::from_static(call.path), RawCodec).await;
+        if reply.is_ok() {
+            *replica.answered.lock() = Some(Instant::now());
+        }
 
         reply.map(tonic::Response::into_inner).map_err(|mut status| {
-            // Only a status that tonic made up from a broken connection has a source.
-            if std::error::Error::source(&status).is_some() {
+            // A status that tonic made up for a broken call has a source, or says that none came.
+            if std::error::Error::source(&status).is_some()
+                || status.message().contains("grpc-status")
+            {
                 let cause = anyhow::Error::from(status).root_cause().to_string();
                 status = Status::unavailable(format!(
                     "cannot call --backend at {}: {cause}",
@@ -133,7 +170,12 @@ impl Replicas {
             let known = rotation.replicas.iter().find(|replica| replica.address == address);
             known.cloned().unwrap_or_else(|| {
                 let client = self.dialer.http_client(address.into(), true);
-                Arc::new(Replica { address, client, failed: Mutex::default() })
+                Arc::new(Replica {
+                    address,
+                    client,
+                    failed: Mutex::default(),
+                    answered: Mutex::default(),
+                })
             })
         };
         rotation.replicas = addresses.into_iter().map(replica).collect();

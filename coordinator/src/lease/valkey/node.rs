@@ -63,10 +63,17 @@ async fn stay_connected(
     state: watch::Sender<State>,
 ) {
     let mut backoff = Backoff::retries(fastrand::Rng::new());
+    let mut last_primary = peer.clone();
     loop {
         let started = Instant::now();
-        match open_primary(&settings, &peer).await {
+        let mut opened = open_primary(&settings, &peer).await;
+        // The server that failed over may since have been stopped.
+        if opened.is_err() && last_primary != peer {
+            opened = open_primary(&settings, &last_primary).await.or(opened);
+        }
+        match opened {
             Ok((link, life)) => {
+                last_primary = link.peer.clone();
                 info!(address = %link.peer, "connected to Valkey");
                 if let Err(cause) = &link.run_id {
                     warn!(
