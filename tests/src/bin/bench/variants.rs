@@ -59,7 +59,7 @@ impl Variant {
                 top.retain(|key, _| key != "overload_manager" && key != "stats_config");
             }
             match self.design {
-                Design::Rouse | Design::RouseUnwatched => {}
+                Design::Rouse | Design::RouseUnwatched => keep_idle_connections(config),
                 Design::LeastRouter => {
                     fs::write(&least_router, assemble_least_router(actor)).expect("it is written");
                     set_module(config, &least_router);
@@ -88,6 +88,14 @@ impl Variant {
         connection_manager(&mut resources["listeners"][0])["route_config"] =
             json!({"virtual_hosts": [{"name": "all", "domains": ["*"], "routes": [route]}]});
     }
+}
+
+/// With 10,000 actors, the pauses between turns would otherwise close them.
+fn keep_idle_connections(config: &mut Value) {
+    let options =
+        &mut config["static_resources"]["clusters"][1]["typed_extension_protocol_options"];
+    let http = &mut options["envoy.extensions.upstreams.http.v3.HttpProtocolOptions"];
+    http["common_http_protocol_options"]["idle_timeout"] = json!("60s");
 }
 
 fn filters(config: &mut Value) -> &mut Vec<Value> {
