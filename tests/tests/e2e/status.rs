@@ -78,6 +78,7 @@ async fn stalled_status_readers_hold_up_no_request() {
 struct Browser {
     session: String,
     port: Port,
+    _closed: Port,
     _driver: Process,
     _firefox: Process,
     _profile: tempfile::TempDir,
@@ -89,11 +90,12 @@ impl Browser {
         let (port, marionette, profile) =
             (Port::free(), Port::free(), tempfile::tempdir().unwrap());
         // Its own background requests go to a closed port on loopback. Loopback is never proxied.
+        let closed = Port::free();
         let preferences = json!({
             "marionette.port": marionette.number(),
             "network.proxy.type": 1,
-            "network.proxy.http": "127.0.0.1", "network.proxy.http_port": marionette.number(),
-            "network.proxy.ssl": "127.0.0.1", "network.proxy.ssl_port": marionette.number(),
+            "network.proxy.http": "127.0.0.1", "network.proxy.http_port": closed.number(),
+            "network.proxy.ssl": "127.0.0.1", "network.proxy.ssl_port": closed.number(),
         });
         let lines = preferences.as_object().unwrap().iter();
         let lines: String =
@@ -113,8 +115,14 @@ impl Browser {
         let mut driver = Process::start(driver);
         driver.until_up(async || TcpStream::connect(port.address).await.is_ok()).await;
         let session = String::new();
-        let mut browser =
-            Self { session, port, _driver: driver, _firefox: firefox, _profile: profile };
+        let mut browser = Self {
+            session,
+            port,
+            _closed: closed,
+            _driver: driver,
+            _firefox: firefox,
+            _profile: profile,
+        };
         let created = browser.post("", json!({"capabilities": {}})).await;
         browser.session = format!("/{}", created["sessionId"].as_str().unwrap());
         browser
