@@ -11,6 +11,8 @@ use super::history::{FaultKind, History, LifeId, Span, Time, WakeCall};
 const REPLY_MARGIN: Time = 101;
 /// A few hops, and far less than a follower's poll.
 const PUSH_TIME: Time = 30;
+/// A lookup and a ready check, with the reply margin. A deadline that is nearer must win.
+const LOOKUP_TIME: Time = 8;
 /// How long a flight may take to see for itself that its actor runs.
 const WATCH_TIME: Time = 1100;
 /// For a fault's timeouts, late messages and backoff to run out.
@@ -189,6 +191,7 @@ fn running_actor_is_served(history: &History, call: &WakeCall) -> Verdict {
     let start = *call.span.start();
     let span = start.saturating_sub(WATCH_TIME)..=start + PUSH_TIME;
     if call.client_left
+        || call.deadline < start + LOOKUP_TIME
         || history.was_down(call.life, &span)
         || !history.ran_throughout(&call.actor, &span)
     {
