@@ -126,7 +126,8 @@ async fn a_rolling_restart_fails_no_request_and_cuts_off_no_resume() {
     let mut calls = Vec::new();
     let load = async {
         for number in 0..1000 {
-            let actor = format!("demo/a{}", number / 3);
+            // Two each, so that round robin gives every replica some first requests.
+            let actor = format!("demo/a{}", number / 2);
             calls.push((envoy.get(&actor).start(), actor));
             sleep(ms(20)).await;
         }
