@@ -98,6 +98,19 @@ impl Process {
         self.signal(Signal::STOP);
     }
 
+    /// A signal stops each thread only when that thread next runs.
+    pub async fn freeze_every_thread(&mut self) {
+        self.freeze();
+        let is_stopped = |thread: fs::DirEntry| {
+            fs::read_to_string(thread.path().join("stat")).is_ok_and(|stat| stat.contains(") T "))
+        };
+        until("it has stopped", async || self.threads().all(is_stopped)).await;
+    }
+
+    fn threads(&self) -> impl Iterator<Item = fs::DirEntry> {
+        fs::read_dir(format!("/proc/{}/task", self.child.id())).expect("it runs").flatten()
+    }
+
     pub fn thaw(&mut self) {
         self.signal(Signal::CONT);
     }
@@ -147,9 +160,8 @@ impl Process {
 
     /// Of the threads that it has now. The process's own total counts only whole ticks.
     pub fn cpu_time(&self) -> Duration {
-        let threads = fs::read_dir(format!("/proc/{}/task", self.child.id())).expect("it runs");
         let nanos =
-            threads.flatten().filter_map(|thread| number_in(&thread.path().join("schedstat"), 0));
+            self.threads().filter_map(|thread| number_in(&thread.path().join("schedstat"), 0));
         Duration::from_nanos(nanos.sum())
     }
 }

@@ -86,8 +86,8 @@ async fn a_frozen_holder_is_passed_at_expiry_and_cannot_touch_the_new_lease() {
     let calls = stack.hold_on_every_replica(A).await;
     stack.platform.until_resumes(A, 1).await;
     let frozen = stack.holder(A).await.unwrap();
-    // From now on only new calls hang, so the frozen holder has a failure waiting for it.
-    stack.replicas[frozen].process.freeze();
+    stack.replicas[frozen].process.freeze_every_thread().await;
+    // When it thaws it finds that its call has failed, and tries to release the lease.
     stack.platform.on_resume(A, Reply::Status(400, ""));
     until("the first call ends", async || stack.platform.resumes(A)[0].answered).await;
     stack.platform.on_resume(A, Reply::Stall);
@@ -111,7 +111,9 @@ async fn a_frozen_holder_is_passed_at_expiry_and_cannot_touch_the_new_lease() {
 #[tokio::test]
 async fn a_request_ends_by_its_deadline_when_every_replica_is_frozen() {
     let mut stack = Stack::start().await;
-    stack.replicas.iter_mut().for_each(|replica| replica.process.freeze());
+    for replica in &mut stack.replicas {
+        replica.process.freeze_every_thread().await;
+    }
     for hold in [400, 2500] {
         let reply = stack.get(A).hold(hold).send().await;
         reply.assert_refused(Reason::CoordinatorUnavailable).assert_ended_at(hold);

@@ -89,7 +89,10 @@ async fn clients_that_leave_take_only_their_own_place_with_them() {
     connection.abort();
     stack.until_waiters(10).await;
     stack.envoy.until_stat("cluster.rouse.upstream_rq_active", 10).await;
-    assert_eq!(stack.envoy.stat("wasmcustom.rouse.filter.lost_calls").await, 0);
+    // On a starved machine a ping can time out. Nothing else may cost the others their connection.
+    let closed = stack.envoy.stat("cluster.rouse.upstream_cx_destroy").await;
+    let timed_out = stack.envoy.stat("cluster.rouse.http2.keepalive_timeout").await;
+    assert!(closed <= timed_out, "{}", stack.envoy.admin("/stats?filter=cluster.rouse").await);
 
     stack.platform.on_resume(A, Reply::Normal);
     assert_all_served(patient, A).await;

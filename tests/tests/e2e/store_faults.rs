@@ -64,7 +64,7 @@ async fn a_restart_that_loses_the_lease_costs_no_request_and_cancels_no_call() {
 async fn a_frozen_valkey_is_named_and_then_forgotten() {
     let mut stack = Stack::start().await;
     stack.platform.run(B);
-    stack.valkey.process.freeze();
+    stack.valkey.process.freeze_every_thread().await;
     let patient = stack.get(A).start();
     for hold in [600, 3000] {
         let reply = stack.get(C).hold(hold).send().await;
