@@ -63,9 +63,8 @@ impl Bootstrap {
     }
 
     pub async fn start(self) -> Envoy {
-        let (mut process, admin) = (self.launch(), self.admin.address);
-        let ready = async || Call::get(admin, "/ready").try_send().await;
-        process.until_up(async || ready().await.is_ok_and(|reply| reply.status == 200)).await;
+        let mut process = self.launch();
+        process.until_ready(&self.admin, "/ready").await;
         let envoy = Envoy { process, address: self.listen.address, bootstrap: self };
         let started = "listener_manager.workers_started";
         until("its workers run", async || envoy.stat(started).await == 1).await;

@@ -9,8 +9,13 @@ use std::{
 
 use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, setrlimit};
 use tempfile::NamedTempFile;
+use tokio::net::TcpStream;
 
-use crate::wait::{until, until_some};
+use crate::{
+    client::Call,
+    ports::Port,
+    wait::{until, until_some},
+};
 
 pub fn in_repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("the workspace").join(path)
@@ -133,8 +138,18 @@ impl Process {
         until_some("it exits", async || self.child.try_wait().expect("its status")).await
     }
 
+    pub async fn until_listening(&mut self, port: &Port) {
+        self.until_up(async || TcpStream::connect(port.address).await.is_ok()).await;
+    }
+
+    /// Until `path` answers 200.
+    pub async fn until_ready(&mut self, port: &Port, path: &str) {
+        let ask = async || Call::get(port.address, path).try_send().await;
+        self.until_up(async || ask().await.is_ok_and(|reply| reply.status == 200)).await;
+    }
+
     /// Fails at once if it exits instead.
-    pub async fn until_up(&mut self, mut is_up: impl AsyncFnMut() -> bool) {
+    async fn until_up(&mut self, mut is_up: impl AsyncFnMut() -> bool) {
         until("it is up", async || {
             assert!(self.is_running(), "{:?} has exited", self.command.get_program());
             is_up().await

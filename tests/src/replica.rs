@@ -47,9 +47,7 @@ impl Replica {
     }
 
     async fn until_ready(&mut self) {
-        let admin = self.admin.address;
-        let readyz = async || Call::get(admin, "/readyz").try_send().await;
-        self.process.until_up(async || readyz().await.is_ok_and(|r| r.status == 200)).await;
+        self.process.until_ready(&self.admin, "/readyz").await;
     }
 
     pub fn admin(&self, path: &str) -> Call {

@@ -29,21 +29,15 @@ impl Valkey {
         command.args(["--repl-diskless-sync-delay", "0", "--cluster-node-timeout", "1000"]);
         command.args(["--port", &port.number().to_string()]);
         command.args(["--cluster-port", &bus_port.number().to_string()]).args(flags);
-        let process = Process::start(command);
-        let mut valkey = Self { process, port, _bus_port: bus_port, _folder: folder };
-        valkey.until_up().await;
-        valkey
+        let mut process = Process::start(command);
+        process.until_listening(&port).await;
+        Self { process, port, _bus_port: bus_port, _folder: folder }
     }
 
     /// It comes back empty.
     pub async fn restart(&mut self) {
         self.process.restart();
-        self.until_up().await;
-    }
-
-    async fn until_up(&mut self) {
-        let address = self.port.address;
-        self.process.until_up(async || tokio::net::TcpStream::connect(address).await.is_ok()).await;
+        self.process.until_listening(&self.port).await;
     }
 
     pub fn url(&self) -> String {

@@ -62,8 +62,7 @@ async fn every_query_parses_and_finds_its_series() {
     let mut prometheus = tool("prometheus");
     prometheus.current_dir(folder.path()).arg(format!("--web.listen-address={port}"));
     let mut prometheus = Process::start(prometheus);
-    let ready = async || Call::get(port.address, "/-/ready").try_send().await;
-    prometheus.until_up(async || ready().await.is_ok_and(|reply| reply.status == 200)).await;
+    prometheus.until_ready(&port, "/-/ready").await;
 
     stack.platform.script(A, |script| script.resume_time = ms(50));
     stack.platform.on_resume(B, Reply::LOCKED);

@@ -107,13 +107,13 @@ impl Browser {
             .arg(profile.path());
         firefox.env("HOME", profile.path());
         let mut firefox = Process::start(firefox);
-        firefox.until_up(async || TcpStream::connect(marionette.address).await.is_ok()).await;
+        firefox.until_listening(&marionette).await;
 
         let mut driver = tool("geckodriver");
         driver.args(["--connect-existing", "--marionette-port", &marionette.number().to_string()]);
         driver.args(["--port", &port.number().to_string()]);
         let mut driver = Process::start(driver);
-        driver.until_up(async || TcpStream::connect(port.address).await.is_ok()).await;
+        driver.until_listening(&port).await;
         let session = String::new();
         let mut browser = Self {
             session,

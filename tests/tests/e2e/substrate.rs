@@ -26,7 +26,6 @@ const DOMAIN: &str = "actors.resources.substrate.ate.dev";
 const LOCK_TTL: Duration = ms(3000);
 
 struct Cluster {
-    api: Api,
     envoy: Envoy,
     replicas: Vec<Replica>,
     ateapi: Arc<Ateapi>,
@@ -83,7 +82,7 @@ impl Cluster {
         }
         let envoy = envoy_for(&replicas, &flags).await;
         let _valkey = valkey;
-        Self { api, envoy, replicas, ateapi, authority, ateapi_tls, worker_tls, secrets, _valkey }
+        Self { envoy, replicas, ateapi, authority, ateapi_tls, worker_tls, secrets, _valkey }
     }
 
     fn get(&self, actor: &str) -> Call {
@@ -301,7 +300,7 @@ async fn certificates_and_the_token_rotate_under_load(api: Api) {
         cluster.secrets.put("token", "second");
         until("the new token is used", async || cluster.ateapi.store().last_token == "second")
             .await;
-        if cluster.api.workers_check_identity() {
+        if api.workers_check_identity() {
             let shown = async || cluster.get(A).send().await.assert_served_by(A).client_certificate;
             // Envoy keeps a busy connection, and with it the certificate that opened it.
             until("workers see the new certificate", async || {
