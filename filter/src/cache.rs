@@ -16,6 +16,11 @@ const POOL_STATE: &str = "envoy.network.upstream_server_name";
 pub const REFRESH_TIMEOUT: Millis = 1000;
 const LONGEST_TRAVEL_MARGIN: Millis = 100;
 
+/// The last request sent must also arrive within the promise.
+pub fn usable_part(promise: Millis) -> Millis {
+    promise - (promise / 50).min(LONGEST_TRAVEL_MARGIN)
+}
+
 /// Where to send an actor's requests, encoded once for Envoy.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Target {
@@ -88,8 +93,7 @@ impl RouteCache {
             self.entries.pop(actor);
             return;
         }
-        // The last request sent must also arrive within the promise.
-        let life = promised - (promised / 50).min(LONGEST_TRAVEL_MARGIN);
+        let life = usable_part(promised);
         // Jitter keeps routes that were learned together from being refreshed together.
         let refresh_from = now + rng.u64(life / 2..=life - life / 4);
         self.entries.put(actor.clone(), Entry { target, expires: now + life, refresh_from });

@@ -8,7 +8,7 @@ use rouse_proto::{
     v1::{WakeRequest, WakeResponse, wake_response::Outcome},
 };
 
-use crate::{Millis, admit::Request};
+use crate::{Millis, admit::Request, cache};
 
 /// The pause before each replay. An address that passes the ready check and still turns the
 /// request away is one that the backend has yet to correct. Each replay adds a hop inside Envoy,
@@ -32,6 +32,8 @@ pub enum Step {
     Release {
         address: String,
         valid_until: Millis,
+        /// Two answers in a row gave this address, each after its promise had ended.
+        is_late: bool,
     },
     Refuse(Reason),
 }
@@ -72,11 +74,13 @@ pub struct Wait {
     pub request: Request,
     called: Millis,
     lost_calls: u32,
+    /// The address in the last answer, if its promise had ended when it came.
+    lapsed: Option<String>,
 }
 
 impl Wait {
     pub fn start(request: Request, now: Millis) -> (Self, Step) {
-        let mut wait = Self { request, called: now, lost_calls: 0 };
+        let mut wait = Self { request, called: now, lost_calls: 0, lapsed: None };
         let step = match wait.request.replays.checked_sub(1) {
             None => wait.on_time(now),
             Some(earlier) => match REPLAY_DELAYS.get(usize::from(earlier)) {
@@ -109,7 +113,7 @@ impl Wait {
             Step::Call { timeout }
         } else if self.lost_calls > 0 {
             Step::Refuse(Reason::CoordinatorUnavailable)
-        } else if self.request.replays > 0 {
+        } else if self.request.replays > 0 || self.lapsed.is_some() {
             Step::Refuse(Reason::StaleRoute)
         } else {
             Step::Refuse(Reason::ResumeInProgress)
@@ -120,7 +124,7 @@ impl Wait {
         match answer {
             Answer::Route { address, valid, waited } => {
                 self.request.waited |= waited;
-                Step::Release { address, valid_until: self.called.saturating_add(valid) }
+                self.on_route(address, valid, now)
             }
             Answer::Refusal { reason, waited } => {
                 self.request.waited |= waited;
@@ -128,6 +132,17 @@ impl Wait {
             }
             Answer::Lost => self.on_lost_call(now, rng),
         }
+    }
+
+    /// Once its promise has ended, an address may be another tenant's.
+    fn on_route(&mut self, address: String, valid: Millis, now: Millis) -> Step {
+        let valid_until = self.called.saturating_add(valid);
+        let is_late = valid > 0 && now >= self.called.saturating_add(cache::usable_part(valid));
+        if is_late && self.lapsed.as_ref() != Some(&address) {
+            self.lapsed = Some(address);
+            return self.on_time(now);
+        }
+        Step::Release { address, valid_until: if is_late { 0 } else { valid_until }, is_late }
     }
 
     fn on_lost_call(&mut self, now: Millis, rng: &mut fastrand::Rng) -> Step {

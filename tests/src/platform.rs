@@ -26,6 +26,8 @@ pub enum Reply {
     Status(u16, &'static str),
     /// A 200 with this body.
     Body(String),
+    /// The same, after this long.
+    Late(Duration, String),
     /// Waits for the script to say something else.
     Stall,
     /// Never answers, whatever the script says later.
@@ -246,6 +248,10 @@ impl Platform {
                 Reply::Normal => return None,
                 Reply::Status(status, text) => return respond(status, text),
                 Reply::Body(body) => return respond(200, body),
+                Reply::Late(delay, body) => {
+                    sleep(delay).await;
+                    return respond(200, body);
+                }
                 Reply::Stall => changes.changed().await.ok()?,
                 Reply::Silence => pending().await,
             }

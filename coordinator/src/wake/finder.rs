@@ -29,6 +29,11 @@ impl Found {
     pub fn valid_until(&self) -> Instant {
         self.asked + self.route.ttl
     }
+
+    /// A reply counts in whole milliseconds, and 0 there means that nothing was promised.
+    pub fn has_lapsed(&self) -> bool {
+        !self.route.ttl.is_zero() && Instant::now() + Duration::from_millis(1) > self.valid_until()
+    }
 }
 
 pub type Lookup = Result<Option<Found>, Failure>;
@@ -69,8 +74,20 @@ impl Finder {
         }
     }
 
+    /// Looks again if the answer comes after its own promise has ended.
     pub async fn lookup(&self, actor: &ActorId, trace: &Trace) -> Lookup {
-        self.lookups.ask(actor, trace).await
+        let mut lapsed = None;
+        loop {
+            let found = match self.lookups.ask(actor, trace).await? {
+                Some(found) if found.has_lapsed() => found,
+                in_time => return Ok(in_time),
+            };
+            if lapsed.replace(found.route.address) == Some(found.route.address) {
+                warn!(%actor, "lookups outlast the route's promise; using it uncached");
+                let route = Route { ttl: Duration::ZERO, ..found.route };
+                return Ok(Some(Found { route, ..found }));
+            }
+        }
     }
 
     /// The error says why it is not ready.

@@ -87,14 +87,18 @@ impl Request<'_> {
 
     /// An address asked for before this request arrived may have changed hands since.
     fn may_use(&self, found: &Found) -> bool {
-        found.asked >= self.arrived
-            || (!self.wake.unreplayable && Instant::now() < found.valid_until())
+        let is_promised = !self.wake.unreplayable && !found.route.ttl.is_zero();
+        !found.has_lapsed() && (found.asked >= self.arrived || is_promised)
     }
 
     async fn look(&mut self) -> ControlFlow<Outcome> {
         let start = match self.lookup().await? {
             Some(found) if self.is_ready(found.route.address).await => {
-                return ControlFlow::Break(self.route(&found));
+                if self.may_use(&found) {
+                    return ControlFlow::Break(self.route(&found));
+                }
+                self.known_ready = Some(found.route.address);
+                return ControlFlow::Continue(());
             }
             Some(_) => Start::Unready,
             None => Start::Asleep,

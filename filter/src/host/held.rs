@@ -116,7 +116,10 @@ impl Held {
                     plugin.keep_ticking();
                     break State::Sleeping { until };
                 }
-                Step::Release { address, valid_until } => {
+                Step::Release { address, valid_until, is_late } => {
+                    if is_late {
+                        plugin.warn(|| "rouse gets routes after their promise has ended, and uses them uncached; raise route_ttl_ms".into());
+                    }
                     match self.release(plugin, address, valid_until, now) {
                         Ok(()) => break State::Released { held: self.time_held(now) },
                         Err(reason) => Step::Refuse(reason),

@@ -33,8 +33,20 @@ fn the_first_lost_call_is_sent_again_at_once_and_the_promise_counts_from_then() 
     assert_eq!(wait.on_answer(Answer::Lost, NOW + 500, rng), Step::Call { timeout: 1500 });
 
     let route = Answer::Route { address: "a".into(), valid: 300, waited: false };
-    let release = Step::Release { address: "a".into(), valid_until: NOW + 800 };
-    assert_eq!(wait.on_answer(route, NOW + 900, rng), release);
+    let release = Step::Release { address: "a".into(), valid_until: NOW + 800, is_late: false };
+    assert_eq!(wait.on_answer(route, NOW + 700, rng), release);
+}
+
+#[case]
+fn a_route_that_outlived_its_promise_is_used_only_if_the_next_agrees() {
+    let (mut wait, rng) =
+        (Wait::start(request_holding(5000), NOW).0, &mut fastrand::Rng::with_seed(0));
+    let route =
+        |address: &str| Answer::Route { address: address.into(), valid: 500, waited: false };
+    assert_eq!(wait.on_answer(route("a"), NOW + 900, rng), Step::Call { timeout: 4100 });
+    assert_eq!(wait.on_answer(route("b"), NOW + 1800, rng), Step::Call { timeout: 3200 });
+    let uncached = Step::Release { address: "b".into(), valid_until: 0, is_late: true };
+    assert_eq!(wait.on_answer(route("b"), NOW + 2700, rng), uncached);
 }
 
 #[case]

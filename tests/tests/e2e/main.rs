@@ -5,6 +5,7 @@ mod cli;
 mod coordinator_faults;
 mod doctor;
 mod holding;
+mod late_replies;
 mod limits;
 mod monitoring;
 mod own_envoy;
