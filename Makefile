@@ -7,10 +7,12 @@ BIN := .tools/bin
 WASM_OUT := target/filter/wasm32-unknown-unknown/wasm
 TEST_TOOL := cargo run --locked --profile harness --package rouse-tests --bin
 TOUR := dist/rouse-demo tour --rouse dist/rouse --valkey $(BIN)/valkey-server --envoy $(or $(ENVOY_BIN),$(BIN)/envoy)
+RELEASED_COMMIT := 0752ba6
+TESTS := cargo test --locked --workspace --exclude rouse-partition-tests
 PREFIX ?= $(HOME)/.local
 
-.PHONY: build filter tools demo package install lint simulate chaos bench clean
-.PHONY: test test-code test-demo test-install test-manifests test-partition test-compose
+.PHONY: build filter tools demo package install check lint simulate chaos bench clean
+.PHONY: test test-code test-demo test-install test-manifests test-partition test-compose test-upgrade
 .NOTPARALLEL:
 
 build: filter
@@ -36,12 +38,17 @@ package: build
 install: build
 	@scripts/install "$(DESTDIR)$(PREFIX)"
 
-test: test-code test-demo test-manifests test-install test-partition
+test: test-code test-upgrade test-demo test-manifests test-install test-partition
 
 test-code: tools build
-	@$(TOOL) wasm-bindgen-test-runner node prometheus firefox geckodriver
+	@$(TOOL) wasm-bindgen-test-runner node prometheus firefox geckodriver redis-6 redis-7
 	$(BIN)/wasm-cargo test --locked --package rouse-filter
-	cargo test --locked --workspace --exclude rouse-partition-tests
+	$(TESTS)
+
+test-upgrade: export RELEASE := $(CURDIR)/.tools/release-$(RELEASED_COMMIT)
+test-upgrade: tools build
+	@scripts/build-release $(RELEASED_COMMIT) $(RELEASE)
+	$(TESTS) --test upgrade
 
 test-demo: tools build
 	$(TOUR) --once
@@ -60,18 +67,21 @@ test-compose: tools build
 	@$(TOOL) docker-compose
 	@scripts/test-in-docker compose
 
+check: lint
+	$(TESTS) --lib
+
 lint:
 	@$(TOOL) wasm-cargo shellcheck selene biome
 	cargo fmt --all --check
-	cargo clippy --locked --workspace --all-targets -- -D warnings
+	cargo clippy --locked --workspace --all-targets --test upgrade -- -D warnings
 	$(BIN)/wasm-cargo clippy --locked --package rouse-filter --package rouse-empty-filter --all-targets -- -D warnings
 	$(BIN)/shellcheck $$(grep -rlE '^#!.*sh$$' .ci scripts deploy tests)
-	cd scripts/selene && ../../$(BIN)/selene ../../coordinator/src/lease/valkey/lease.lua
+	cd scripts/selene && ../../$(BIN)/selene ../../coordinator/src/valkey/*.lua
 	cd scripts/selene && ../../$(BIN)/selene --config bench.toml ../../tests/src/bin/bench/hosts.lua
 	$(BIN)/biome lint --error-on-warnings coordinator/src/server/page.js
 
 simulate:
-	$(TEST_TOOL) simulate -- $(ARGS)
+	cargo run --locked --profile harness --package rouse-simulation -- $(ARGS)
 
 chaos: tools build
 	$(TEST_TOOL) chaos -- $(ARGS)

@@ -12,6 +12,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     tonic_prost_build::configure()
         .build_client(grpc)
         .build_server(grpc)
+        // So that a server written for an earlier release still compiles when a call is added.
+        .generate_default_stubs(true)
         .compile_fds(descriptors)?;
     Ok(())
 }

@@ -1,15 +1,14 @@
-//! The `rouse` binary. `wake` is the core: it sees the world only through the traits in
-//! `backend`, `lease` and `ready`, so it also runs in the simulation.
+//! The `rouse` binary: the command line, the servers, and what connects `rouse-core` to backends
+//! and stores. Its Rust items are internal, and public only for the tests.
 
 pub mod backend;
 pub mod cli;
-pub mod lease;
-pub mod ready;
-pub mod telemetry;
-pub mod wake;
+pub mod valkey;
 
-mod backoff;
 mod doctor;
 mod envoy;
 mod net;
+mod output;
+mod probe;
 mod server;
+mod telemetry;

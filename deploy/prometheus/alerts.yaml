@@ -33,7 +33,7 @@ groups:
     for: 30s
     labels: { severity: critical }
     annotations:
-      summary: Coordinator {{ $labels.instance }} gets no answer from Valkey.
+      summary: Coordinator {{ $labels.instance }} cannot use Valkey. `rouse status` says why.
       runbook: docs/runbook.md#lease_store_unavailable
 
   - alert: RouseResumesAreBlocked

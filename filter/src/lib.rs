@@ -11,6 +11,7 @@ pub mod cache;
 pub mod config;
 pub mod headers;
 pub mod hold;
+pub mod obstacles;
 pub mod refusal;
 pub mod route_metadata;
 pub mod ticket;

@@ -8,7 +8,7 @@ use rouse_proto::{
     v1::{WakeRequest, WakeResponse, wake_response::Outcome},
 };
 
-use crate::{Millis, admit::Request, cache};
+use crate::{Millis, admit::Request, cache, obstacles::Obstacles};
 
 /// The pause before each replay. An address that passes the ready check and still turns the
 /// request away is one that the backend has yet to correct. Each replay adds a hop inside Envoy,
@@ -19,6 +19,8 @@ const FIRST_BACKOFF: Millis = 20;
 const LONGEST_BACKOFF: Millis = 200;
 /// Envoy reads a timeout under 1 ms as none, and its timers may fire within the millisecond.
 const SHORTEST_CALL: Millis = 1;
+/// A coordinator that has had less time than this is not to blame for giving no answer.
+const FAIR_CHANCE: Millis = 100;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Step {
@@ -76,11 +78,13 @@ pub struct Wait {
     lost_calls: u32,
     /// The address in the last answer, if its promise had ended when it came.
     lapsed: Option<String>,
+    /// What to blame for a call that ran out of time, if not the coordinator.
+    obstacle: Option<Reason>,
 }
 
 impl Wait {
     pub fn start(request: Request, now: Millis) -> (Self, Step) {
-        let mut wait = Self { request, called: now, lost_calls: 0, lapsed: None };
+        let mut wait = Self { request, called: now, lost_calls: 0, lapsed: None, obstacle: None };
         let step = match wait.request.replays.checked_sub(1) {
             None => wait.on_time(now),
             Some(earlier) => match REPLAY_DELAYS.get(usize::from(earlier)) {
@@ -101,6 +105,7 @@ impl Wait {
             mode: self.request.mode.into(),
             failed_address: self.request.failed_address.clone().unwrap_or_default(),
             unreplayable: !self.request.replayable,
+            forget_failures: false,
         }
         .encode_to_vec()
     }
@@ -112,7 +117,7 @@ impl Wait {
             self.called = now;
             Step::Call { timeout }
         } else if self.lost_calls > 0 {
-            Step::Refuse(Reason::CoordinatorUnavailable)
+            Step::Refuse(self.obstacle.unwrap_or(Reason::CoordinatorUnavailable))
         } else if self.request.replays > 0 || self.lapsed.is_some() {
             Step::Refuse(Reason::StaleRoute)
         } else {
@@ -120,7 +125,13 @@ impl Wait {
         }
     }
 
-    pub fn on_answer(&mut self, answer: Answer, now: Millis, rng: &mut fastrand::Rng) -> Step {
+    pub fn on_answer(
+        &mut self,
+        answer: Answer,
+        now: Millis,
+        obstacles: &mut Obstacles,
+        rng: &mut fastrand::Rng,
+    ) -> Step {
         match answer {
             Answer::Route { address, valid, waited } => {
                 self.request.waited |= waited;
@@ -128,9 +139,10 @@ impl Wait {
             }
             Answer::Refusal { reason, waited } => {
                 self.request.waited |= waited;
+                obstacles.note(&self.request.actor, reason, now);
                 Step::Refuse(reason)
             }
-            Answer::Lost => self.on_lost_call(now, rng),
+            Answer::Lost => self.on_lost_call(now, obstacles, rng),
         }
     }
 
@@ -145,12 +157,25 @@ impl Wait {
         Step::Release { address, valid_until: if is_late { 0 } else { valid_until }, is_late }
     }
 
-    fn on_lost_call(&mut self, now: Millis, rng: &mut fastrand::Rng) -> Step {
+    fn on_lost_call(
+        &mut self,
+        now: Millis,
+        obstacles: &Obstacles,
+        rng: &mut fastrand::Rng,
+    ) -> Step {
         // The replica that died may have started the resume, and the next may find it done.
         self.request.waited |= now.saturating_sub(self.called) >= FIRST_BACKOFF;
         self.lost_calls = self.lost_calls.saturating_add(1);
+        // Not only at the deadline itself: on a busy worker, Envoy's timer fires early.
+        if now + FAIR_CHANCE >= self.request.deadline && self.obstacle.is_none() {
+            let was_rushed = self.lost_calls == 1
+                && now > self.called
+                && self.called + FAIR_CHANCE > self.request.deadline;
+            let known = obstacles.best_known(&self.request.actor, self.called, now);
+            self.obstacle = known.or(was_rushed.then_some(Reason::ResumeInProgress));
+        }
         if now + SHORTEST_CALL >= self.request.deadline {
-            return Step::Refuse(Reason::CoordinatorUnavailable);
+            return self.on_time(self.request.deadline);
         }
         if self.lost_calls == 1 {
             return self.on_time(now);

@@ -5,5 +5,7 @@ globals:
   ARGV: { property: read-only }
   redis.call: { args: [{ type: string }, { type: "...", required: false }] }
   redis.pcall: { args: [{ type: string }, { type: "...", required: false }] }
+  redis.acl_check_cmd: { args: [{ type: "..." }] }
+  redis.error_reply: { args: [{ type: string }] }
   cjson.decode: { args: [{ type: string }] }
   cjson.encode: { args: [{ type: any }] }

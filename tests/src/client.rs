@@ -5,7 +5,7 @@ use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
 use anyhow::Context;
 use axum::body::Body;
 use bytes::Bytes;
-use futures_util::stream;
+use futures_util::{future::try_join_all, stream};
 use http::{HeaderMap, HeaderValue, Method, Request, Response};
 use http_body_util::BodyExt;
 use hyper::{
@@ -18,7 +18,7 @@ use rustls::ClientConfig;
 use serde::de::DeserializeOwned;
 use tokio::{
     net::TcpStream,
-    time::{Instant, timeout},
+    time::{Instant, sleep_until, timeout},
 };
 use tokio_rustls::{TlsConnector, client::TlsStream};
 use tokio_util::{either::Either, task::AbortOnDropHandle};
@@ -203,8 +203,13 @@ impl Reply {
     }
 
     #[track_caller]
-    pub fn assert_served_by(&self, actor: &str) -> Echo {
+    pub fn assert_served(&self) {
         assert_eq!(self.status, 200, "{self:?}");
+    }
+
+    #[track_caller]
+    pub fn assert_served_by(&self, actor: &str) -> Echo {
+        self.assert_served();
         let echo: Echo = self.json();
         assert_eq!(echo.actor, actor, "the wrong actor answered");
         echo
@@ -220,7 +225,7 @@ impl Reply {
     /// The coordinator answers up to 100 ms early. The slack after it is for a busy machine.
     #[track_caller]
     pub fn assert_ended_at(&self, hold_ms: u64) {
-        let allowed = hold_ms.saturating_sub(110)..hold_ms + 1000;
+        let allowed = hold_ms.saturating_sub(110)..hold_ms + 250;
         assert!(allowed.contains(&(self.took.as_millis() as u64)), "hold {hold_ms} ms: {self:?}");
     }
 }
@@ -231,8 +236,23 @@ pub async fn assert_all_served(calls: impl IntoIterator<Item = Pending>, actor: 
     }
 }
 
-/// The sum of the samples in a Prometheus text whose lines start with `series`.
-pub fn sum_samples(text: &str, series: &str) -> f64 {
-    let samples = text.lines().filter(|line| line.starts_with(series));
-    samples.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok()).sum()
+/// The sum of a metric's samples in a text from Prometheus or Envoy; `None` if it has none.
+/// `series` is a whole name, which may go on with the start of its labels.
+pub fn sum_samples(text: &str, series: &str) -> Option<f64> {
+    let is_its = |line: &&str| {
+        let rest = line.strip_prefix(series);
+        rest.is_some_and(|rest| series.contains('{') || rest.starts_with([' ', '{', ':']))
+    };
+    let value = |line: &str| line.rsplit(' ').next()?.parse::<f64>().ok();
+    text.lines().filter(is_its).filter_map(value).reduce(|sum, value| sum + value)
+}
+
+/// Starts calls at a steady rate, however long each takes, and returns all their replies.
+pub async fn send_paced(rate: u32, time: Duration, call: impl Fn(u32) -> Call) -> Vec<Reply> {
+    let (start, gap, mut calls) = (Instant::now(), Duration::from_secs(1) / rate, Vec::new());
+    for number in 0..rate * time.as_millis() as u32 / 1000 {
+        sleep_until(start + gap * number).await;
+        calls.push(call(number).start());
+    }
+    try_join_all(calls).await.expect("every call gets a reply")
 }

@@ -1,6 +1,11 @@
 //! A real Envoy.
 
-use std::{fs, net::SocketAddr, path::PathBuf};
+use std::{
+    fs,
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use serde_json::Value;
 use tempfile::TempDir;
@@ -30,9 +35,18 @@ impl Bootstrap {
 
     /// Exactly what `rouse envoy-config` prints.
     pub async fn generate(coordinators: &[SocketAddr], flags: &[impl AsRef<str>]) -> Self {
+        Self::generate_with(rouse("envoy-config"), &filter_module(), coordinators, flags).await
+    }
+
+    /// `command` is some build's `rouse envoy-config`.
+    pub async fn generate_with(
+        mut command: Command,
+        module: &Path,
+        coordinators: &[SocketAddr],
+        flags: &[impl AsRef<str>],
+    ) -> Self {
         let this = Self::empty();
-        let mut command = rouse("envoy-config");
-        command.current_dir(this.folder.path()).arg("--wasm").arg(filter_module());
+        command.current_dir(this.folder.path()).arg("--wasm").arg(module);
         command.args(["--listen", &this.listen.to_string(), "--admin", &this.admin.to_string()]);
         command.args(coordinators.iter().map(|address| format!("--coordinator={address}")));
         command.args(flags.iter().map(AsRef::as_ref));
@@ -66,8 +80,7 @@ impl Bootstrap {
         let mut process = self.launch();
         process.until_ready(&self.admin, "/ready").await;
         let envoy = Envoy { process, address: self.listen.address, bootstrap: self };
-        let started = "listener_manager.workers_started";
-        until("its workers run", async || envoy.stat(started).await == 1).await;
+        envoy.until_stat("listener_manager.workers_started", 1).await;
         envoy
     }
 }
@@ -96,12 +109,17 @@ impl Envoy {
     }
 
     pub async fn stat(&self, name: &str) -> u64 {
+        self.find_stat(name).await.unwrap_or_else(|| panic!("Envoy has no {name}"))
+    }
+
+    async fn find_stat(&self, name: &str) -> Option<u64> {
         let text = self.admin(&format!("/stats?filter={name}")).await;
-        sum_samples(&text, &format!("{name}:")) as u64
+        sum_samples(&text, name).map(|value| value as u64)
     }
 
     pub async fn until_stat(&self, name: &str, value: u64) {
-        until(&format!("{name} is {value}"), async || self.stat(name).await == value).await;
+        let what = format!("{name} is {value}");
+        until(&what, async || self.find_stat(name).await == Some(value)).await;
     }
 
     pub async fn until_healthy_coordinators(&self, count: usize) {

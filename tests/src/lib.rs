@@ -2,6 +2,7 @@
 //! and scripted stand-ins for everything that is not Rouse's. A step that fails panics.
 
 pub mod ateapi;
+pub mod capacity;
 pub mod certs;
 pub mod client;
 pub mod envoy;
@@ -14,7 +15,6 @@ pub mod relay;
 pub mod replica;
 pub mod samples;
 pub mod server;
-pub mod simulation;
 pub mod stack;
 pub mod valkey;
 pub mod wait;

@@ -1,9 +1,10 @@
 //! A scripted platform behind the HTTP backend API. It keeps a record of every call.
 
-use std::{collections::HashMap, future::pending, sync::Arc, time::Duration};
+use std::{collections::HashMap, convert::Infallible, future::pending, sync::Arc, time::Duration};
 
 use axum::body::Body;
-use http::{HeaderMap, Request};
+use futures_util::{StreamExt, stream};
+use http::{HeaderMap, Request, Response};
 use http_body_util::BodyExt;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -13,6 +14,7 @@ use tokio::{
 };
 
 use crate::{
+    capacity::Capacity,
     host::{Acts, Guard, Host},
     ports::Port,
     server::{Answer, Peer, Server, Tls, respond},
@@ -24,6 +26,10 @@ pub enum Reply {
     #[default]
     Normal,
     Status(u16, &'static str),
+    /// A status with one header.
+    With(u16, &'static str, &'static str),
+    /// A status whose body never ends.
+    Endless(u16),
     /// A 200 with this body.
     Body(String),
     /// The same, after this long.
@@ -42,6 +48,7 @@ impl Reply {
 pub struct Script {
     pub lookup: Reply,
     pub resume: Reply,
+    pub lookup_time: Duration,
     pub resume_time: Duration,
     /// From the end of a resume until the actor listens.
     pub listen_delay: Duration,
@@ -71,6 +78,9 @@ struct Actor {
 #[derive(Default)]
 struct State {
     default_script: Script,
+    /// For actors whose id starts so.
+    group_scripts: Vec<(String, Script)>,
+    capacity: Option<Arc<Capacity>>,
     actors: HashMap<String, Actor>,
     hosts: Vec<(Port, Arc<Host>)>,
     vacant_hosts: Vec<Arc<Host>>,
@@ -126,6 +136,19 @@ impl Platform {
     pub fn script_all(&self, change: impl FnOnce(&mut Script)) {
         change(&mut self.state.lock().default_script);
         self.script_changed.send_replace(());
+    }
+
+    /// For the actors whose id starts with `prefix`.
+    pub fn script_group(&self, prefix: &str, change: impl FnOnce(&mut Script)) {
+        let mut script = self.script_of(prefix);
+        change(&mut script);
+        self.state.lock().group_scripts.push((prefix.to_owned(), script));
+        self.script_changed.send_replace(());
+    }
+
+    /// From now on, every call takes one of these threads for this long.
+    pub fn limit_capacity(&self, threads: usize, call_time: Duration) -> Arc<Capacity> {
+        self.state.lock().capacity.insert(Capacity::new(threads, call_time)).clone()
     }
 
     pub fn script(&self, actor: &str, change: impl FnOnce(&mut Script)) {
@@ -184,6 +207,12 @@ impl Platform {
         host
     }
 
+    /// Starts many actors on one host, which answers for them all as `shared/host`.
+    pub fn run_together(&self, actors: impl Iterator<Item = String>) {
+        let host = self.run("shared/host");
+        actors.for_each(|actor| self.with(&actor, |actor| actor.host = Some(host.clone())));
+    }
+
     /// Puts the actor to sleep, and closes its address for good.
     pub async fn suspend(&self, actor: &str) {
         let host = self.with(actor, |actor| actor.host.take());
@@ -205,15 +234,28 @@ impl Platform {
 
     fn script_of(&self, actor: &str) -> Script {
         let own = self.with(actor, |actor| actor.script.clone());
-        own.unwrap_or_else(|| self.state.lock().default_script.clone())
+        own.unwrap_or_else(|| {
+            let state = self.state.lock();
+            let group = state.group_scripts.iter().rfind(|(prefix, _)| actor.starts_with(prefix));
+            group.map_or(&state.default_script, |(_, script)| script).clone()
+        })
     }
 
     async fn answer(&self, request: Request<Body>) -> Answer {
         let (head, body) = request.into_parts();
         let body: Value = serde_json::from_slice(&body.collect().await.ok()?.to_bytes()).ok()?;
         let actor = body["actor"].as_str()?;
+        let capacity = self.state.lock().capacity.clone();
+        if let Some(capacity) = capacity {
+            capacity.work().await;
+        }
         if head.uri.path() == "/lookup" {
             self.with(actor, |actor| actor.lookups += 1);
+            if let time = self.script_of(actor).lookup_time
+                && !time.is_zero()
+            {
+                sleep(time).await;
+            }
             let refusal = self.scripted(actor, |script| script.lookup).await;
             return refusal.or_else(|| self.route(actor, self.host(actor)));
         }
@@ -247,6 +289,17 @@ impl Platform {
             match pick(self.script_of(actor)) {
                 Reply::Normal => return None,
                 Reply::Status(status, text) => return respond(status, text),
+                Reply::With(status, name, value) => {
+                    return Response::builder()
+                        .status(status)
+                        .header(name, value)
+                        .body(Body::empty())
+                        .ok();
+                }
+                Reply::Endless(status) => {
+                    let start = stream::iter([Ok::<_, Infallible>("it goes on")]);
+                    return respond(status, Body::from_stream(start.chain(stream::pending())));
+                }
                 Reply::Body(body) => return respond(200, body),
                 Reply::Late(delay, body) => {
                     sleep(delay).await;

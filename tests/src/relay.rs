@@ -1,54 +1,96 @@
-//! A TCP relay that can go silent, as a network does in a partition.
+//! A TCP relay that can be slow, or go silent as a network does in a partition.
 
-use std::net::SocketAddr;
+use std::{net::SocketAddr, time::Duration};
 
 use tokio::{
-    io::copy_bidirectional,
-    net::{TcpListener, TcpStream},
-    sync::watch,
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{
+        TcpListener, TcpStream,
+        tcp::{ReadHalf, WriteHalf},
+    },
+    sync::{mpsc, watch},
+    time::{Instant, sleep_until},
 };
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::ports::Port;
 
+#[derive(Clone, Copy, Default)]
+struct Line {
+    is_cut: bool,
+    delay: Duration,
+}
+
 pub struct Relay {
     pub port: Port,
-    is_cut: watch::Sender<bool>,
+    line: watch::Sender<Line>,
     _accepting: AbortOnDropHandle<()>,
 }
 
 impl Relay {
     pub async fn start(to: SocketAddr) -> Self {
-        let (port, (is_cut, changes)) = (Port::free(), watch::channel(false));
+        let (port, (line, changes)) = (Port::free(), watch::channel(Line::default()));
         let listener = TcpListener::bind(port.address).await.expect("a free port");
         let accepting = tokio::spawn(async move {
             while let Ok((tcp, _)) = listener.accept().await {
-                tokio::spawn(carry(tcp, to, changes.clone()));
+                tokio::spawn(connect(tcp, to, changes.clone()));
             }
         });
-        Self { port, is_cut, _accepting: AbortOnDropHandle::new(accepting) }
+        Self { port, line, _accepting: AbortOnDropHandle::new(accepting) }
     }
 
     /// While it is cut nothing passes, not even the closing of a connection.
     pub fn set_cut(&self, is_cut: bool) {
-        self.is_cut.send_replace(is_cut);
+        self.line.send_modify(|line| line.is_cut = is_cut);
+    }
+
+    /// Adds this much to a round trip, half in each direction.
+    pub fn set_delay(&self, round_trip: Duration) {
+        self.line.send_modify(|line| line.delay = round_trip / 2);
+    }
+}
+
+async fn connect(mut from: TcpStream, to: SocketAddr, line: watch::Receiver<Line>) -> Option<()> {
+    let mut to = TcpStream::connect(to).await.ok()?;
+    from.set_nodelay(true).and(to.set_nodelay(true)).ok()?;
+    let ((from_reader, from_writer), (to_reader, to_writer)) = (from.split(), to.split());
+    tokio::select! {
+        ended = carry(from_reader, to_writer, line.clone()) => ended,
+        ended = carry(to_reader, from_writer, line) => ended,
     }
 }
 
 async fn carry(
-    mut from: TcpStream,
-    to: SocketAddr,
-    mut is_cut: watch::Receiver<bool>,
+    mut reader: ReadHalf<'_>,
+    mut writer: WriteHalf<'_>,
+    mut line: watch::Receiver<Line>,
 ) -> Option<()> {
-    let mut to = TcpStream::connect(to).await.ok()?;
-    from.set_nodelay(true).and(to.set_nodelay(true)).ok()?;
-    let mut copy = std::pin::pin!(copy_bidirectional(&mut from, &mut to));
-    loop {
-        is_cut.wait_for(|is_cut| !is_cut).await.ok()?;
-        tokio::select! {
-            biased;
-            changed = is_cut.changed() => changed.ok()?,
-            _ = &mut copy => return None,
+    let (sender, mut on_the_way) = mpsc::unbounded_channel();
+    let read = async {
+        loop {
+            let mut bytes = Vec::with_capacity(16 << 10);
+            let is_open = reader.read_buf(&mut bytes).await.is_ok_and(|count| count > 0);
+            sender.send((Instant::now(), bytes)).ok()?;
+            if !is_open {
+                return std::future::pending().await;
+            }
         }
+    };
+    let write = async {
+        loop {
+            let (read_at, bytes) = on_the_way.recv().await?;
+            let delay = line.wait_for(|line| !line.is_cut).await.ok()?.delay;
+            if !delay.is_zero() {
+                sleep_until(read_at + delay).await;
+            }
+            if bytes.is_empty() {
+                return Some(());
+            }
+            writer.write_all(&bytes).await.ok()?;
+        }
+    };
+    tokio::select! {
+        ended = read => ended,
+        ended = write => ended,
     }
 }

@@ -6,12 +6,24 @@ use rouse_proto::v1::{WakeRequest, WakeResponse, wake_response::Outcome};
 use serde_json::Value;
 
 use crate::{
+    certs::Secrets,
     client::{Call, sum_samples},
     grpc::GrpcClient,
     ports::Port,
     process::{Process, rouse},
     wait::until,
 };
+
+/// `rouse serve` in a mount namespace of its own, where this file stands in for /etc/hosts and the
+/// only name server is on loopback.
+pub fn serve_with_hosts(hosts: &str, files: &Secrets) -> Command {
+    let mut command = Command::new("unshare");
+    command.args(["--map-root-user", "--mount", "sh", "-c"]).env("RESOLV_MULTI", "on");
+    command.arg(r#"mount --bind "$0" /etc/hosts && mount --bind "$1" /etc/resolv.conf && shift && exec "$@""#);
+    command.args([files.put("hosts", hosts), files.put("resolv.conf", "nameserver 127.0.0.1\n")]);
+    command.arg(rouse("serve").get_program()).arg("serve");
+    command
+}
 
 pub struct Replica {
     pub process: Process,
@@ -59,12 +71,16 @@ impl Replica {
     }
 
     pub async fn metric(&self, series: &str) -> f64 {
+        self.find_metric(series).await.unwrap_or_else(|| panic!("the replica has no {series}"))
+    }
+
+    async fn find_metric(&self, series: &str) -> Option<f64> {
         sum_samples(&self.admin("/metrics").send().await.text(), series)
     }
 
     pub async fn until_metric(&self, series: &str, value: usize) {
         let what = format!("{series} is {value}");
-        until(&what, async || self.metric(series).await == value as f64).await;
+        until(&what, async || self.find_metric(series).await == Some(value as f64)).await;
     }
 
     pub async fn waiters(&self) -> usize {

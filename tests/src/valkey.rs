@@ -1,5 +1,7 @@
 //! Real Valkey servers.
 
+use std::process::Command;
+
 use redis::{AsyncConnectionConfig, FromRedisValue, RedisResult};
 use serde_json::Value;
 use tempfile::TempDir;
@@ -23,12 +25,19 @@ pub struct Valkey {
 
 impl Valkey {
     pub async fn start(flags: &[&str]) -> Self {
+        Self::start_as(tool("valkey-server"), flags).await
+    }
+
+    /// `command` may be a Redis, or a Sentinel with its file.
+    pub async fn start_as(mut command: Command, flags: &[&str]) -> Self {
         let (port, bus_port, folder) = (Port::free(), Port::free(), TempDir::new().expect("a dir"));
-        let mut command = tool("valkey-server");
         command.current_dir(folder.path()).args(["--bind", "127.0.0.1", "--save", ""]);
         command.args(["--repl-diskless-sync-delay", "0", "--cluster-node-timeout", "1000"]);
         command.args(["--port", &port.number().to_string()]);
-        command.args(["--cluster-port", &bus_port.number().to_string()]).args(flags);
+        if flags.contains(&"--cluster-enabled") {
+            command.args(["--cluster-port", &bus_port.number().to_string()]);
+        }
+        command.args(flags);
         let mut process = Process::start(command);
         process.until_listening(&port).await;
         Self { process, port, _bus_port: bus_port, _folder: folder }
@@ -65,6 +74,15 @@ impl Valkey {
     pub async fn until_says(&self, command: &[&str], text: &str) {
         let says = async || self.try_ask::<String>(command).await.is_ok_and(|s| s.contains(text));
         until(&format!("{command:?} says {text}"), says).await;
+    }
+
+    /// A user with the rules that this text of the manual gives. Returns its URL.
+    pub async fn add_user(&self, manual: &str, extra_rules: &[&str]) -> String {
+        let (_, rules) = manual.split_once("ACL SETUSER rouse on >PASSWORD").expect("the rules");
+        let rules: Vec<_> = rules.split("```").take(1).flat_map(str::split_whitespace).collect();
+        let user = ["ACL", "SETUSER", "rouse", "reset", "on", ">s3cr3t/pass"];
+        self.ask::<()>(&[&user, &rules[..], extra_rules].concat()).await;
+        format!("valkey://rouse:s3cr3t%2Fpass@{}", self.port)
     }
 
     /// Returns once the new server has this one's data.

@@ -2,13 +2,13 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use rouse::lease::{
-    Channel, Claim, Cursor, LeaseStore, Notice, Subscription,
-    memory::MemoryStore,
-    valkey::{ValkeySettings, ValkeyStore},
+use rouse::valkey::{ValkeySettings, ValkeyStore};
+use rouse_core::lease::{
+    Channel, Claim, Cursor, Lease, LeaseStore, Notice, Subscription, memory::MemoryStore,
 };
 use rouse_proto::{ActorId, Reason};
 use rouse_tests::{
+    process::tool,
     valkey::{Valkey, lease_key, start_cluster},
     wait::{PATIENCE, ms, until, until_some},
 };
@@ -34,7 +34,7 @@ async fn next(notices: &mut Subscription) -> Notice {
     timeout(PATIENCE, notices.next()).await.unwrap().unwrap()
 }
 
-async fn until_absent(store: &dyn LeaseStore) -> rouse::lease::Lease {
+async fn until_absent(store: &dyn LeaseStore) -> Lease {
     let absent = async || store.read(&actor()).await.unwrap().filter(|lease| lease.holder_absent);
     until_some("the holder is absent", absent).await
 }
@@ -59,6 +59,12 @@ macro_rules! on_every_store {
             async fn valkey() {
                 let valkey = Valkey::start(&[]).await;
                 super::$name(&connect(&valkey, false).await).await;
+            }
+
+            #[tokio::test]
+            async fn oldest_redis() {
+                let redis = Valkey::start_as(tool("redis-7"), &[]).await;
+                super::$name(&connect(&redis, false).await).await;
             }
 
             #[tokio::test]
@@ -249,4 +255,30 @@ async fn a_lease_follows_its_slot_to_another_node() {
     assert_eq!(timeout(PATIENCE, presence.next()).await, Ok(None));
     assert!(!store.read(&actor()).await.unwrap().unwrap().holder_absent);
     assert!(store.release(&owner, Notice::Done).await.unwrap());
+}
+
+#[tokio::test]
+async fn the_connection_to_a_node_that_is_getting_its_first_slot_is_kept() {
+    let (nodes, new) = (start_cluster(0).await, Valkey::start(&["--cluster-enabled", "yes"]).await);
+    let mut add = tool("valkey-cli");
+    add.args(["--cluster", "add-node", &new.port.to_string(), &nodes[0].port.to_string()]);
+    assert!(rouse_tests::process::run(add).await.succeeded);
+    new.until_says(&["CLUSTER", "INFO"], "cluster_state:ok").await;
+    let slot = new.ask::<u32>(&["CLUSTER", "KEYSLOT", &lease_key("demo/a")]).await;
+    let from = &nodes[slot as usize * 3 / 16_384];
+    let id = async |node: &Valkey| node.ask::<String>(&["CLUSTER", "MYID"]).await;
+    from.until_says(&["CLUSTER", "NODES"], &id(&new).await).await;
+    new.ask::<()>(&["CLUSTER", "SETSLOT", &slot.to_string(), "IMPORTING", &id(from).await]).await;
+    from.ask::<()>(&["CLUSTER", "SETSLOT", &slot.to_string(), "MIGRATING", &id(&new).await]).await;
+
+    let (store, owner) = (connect(&nodes[0], true).await, claim("owner", LONG));
+    let _presence = hold(&store, &owner).await;
+    new.ask::<()>(&["CONFIG", "RESETSTAT"]).await;
+    // Each is redirected, and so has the slot map read again.
+    for _ in 0..30 {
+        assert!(store.renew(&owner, Reason::ResumeInProgress).await.unwrap());
+        sleep(ms(50)).await;
+    }
+    let stats: String = new.ask(&["INFO", "stats"]).await;
+    assert!(stats.contains("total_connections_received:1\r"), "only this query's: {stats}");
 }

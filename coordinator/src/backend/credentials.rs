@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use http::{HeaderMap, HeaderValue, header::AUTHORIZATION};
+use rouse_core::Trace;
 
 use crate::{
     net::{Dialer, FlagFile, Rotating},
-    telemetry::Trace,
+    telemetry::trace,
 };
 
 #[derive(Clone)]
@@ -23,10 +24,14 @@ impl Credentials {
         Ok(Self { dialer, token: token.transpose()?.map(Arc::new) })
     }
 
+    pub fn has_token(&self) -> bool {
+        self.token.is_some()
+    }
+
     pub fn call_headers(&self, trace: &Trace) -> HeaderMap {
         let mut headers = HeaderMap::new();
         headers.extend(self.token.as_ref().map(|token| (AUTHORIZATION, token.get())));
-        trace.add_to(&mut headers);
+        trace::add_to(trace, &mut headers);
         headers
     }
 }
@@ -35,6 +40,7 @@ fn bearer(file: &FlagFile) -> anyhow::Result<HeaderValue> {
     let contents = file.read()?;
     let token = contents.trim_ascii();
     ensure!(!token.is_empty(), "{file}: is empty");
+    ensure!(!token.starts_with(b"Bearer "), "{file}: must hold the token alone, without `Bearer`");
     let mut value = HeaderValue::from_bytes(&[b"Bearer ", token].concat())
         .with_context(|| format!("{file}: must hold the token alone, on one line"))?;
     value.set_sensitive(true);

@@ -4,12 +4,12 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, bail, ensure};
 use clap::builder::BoolishValueParser;
+use rouse_core::{backend::Backend, ready::ReadyCheck};
 use url::Url;
 
 use super::values;
 use crate::{
     backend::{
-        Backend,
         credentials::Credentials,
         http::HttpBackend,
         substrate::{Api, SubstrateBackend, Workers},
@@ -18,7 +18,6 @@ use crate::{
         Dialer, FlagFile, HostPort,
         tls::{self, Identity},
     },
-    ready::Probe,
 };
 
 const FORM: &str = "--backend: write http://HOST:PORT[/PATH], https://… or substrate://HOST:PORT";
@@ -30,15 +29,15 @@ pub struct BackendFlags {
     /// The platform: http://…, https://… or substrate://HOST:PORT
     #[arg(long, env = "ROUSE_BACKEND", value_name = "URL", hide_env_values = true)]
     pub backend: Option<String>,
-    /// The only bound on one lookup
+    /// After this a lookup is overdue, and another is sent beside it
     #[arg(long, env = "ROUSE_LOOKUP_TIMEOUT", value_name = "TIME", default_value = "2s", value_parser = values::duration)]
     pub lookup_timeout: Duration,
     /// The only bound on one resume call
     #[arg(long, env = "ROUSE_RESUME_TIMEOUT", value_name = "TIME", default_value = "5m", value_parser = values::duration)]
     pub resume_timeout: Duration,
     /// After a resume, wait for: tcp, http:/PATH or none [default: tcp; none for Substrate]
-    #[arg(long, env = "ROUSE_READY_CHECK", value_name = "CHECK")]
-    ready_check: Option<Probe>,
+    #[arg(long, env = "ROUSE_READY_CHECK", value_name = "CHECK", value_parser = values::ready_check)]
+    ready_check: Option<ReadyCheck>,
     /// CA certificates to trust [default: the system's]
     #[arg(long, env = "ROUSE_BACKEND_CA", value_name = "FILE")]
     backend_ca: Option<PathBuf>,
@@ -73,11 +72,11 @@ impl BackendFlags {
         self.url().is_ok_and(|url| url.scheme() == "substrate")
     }
 
-    pub fn ready_check(&self) -> Probe {
+    pub fn ready_check(&self) -> ReadyCheck {
         self.ready_check.clone().unwrap_or(if self.is_substrate() {
-            Probe::None
+            ReadyCheck::None
         } else {
-            Probe::Tcp
+            ReadyCheck::Tcp
         })
     }
 

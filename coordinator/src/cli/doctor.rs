@@ -1,12 +1,15 @@
 //! `rouse doctor`.
 
+use std::sync::Arc;
+
 use anyhow::ensure;
+use rouse_core::lease::{LeaseStore, memory::MemoryStore};
 use rouse_proto::ActorId;
 
 use super::{backend_flags::BackendFlags, store_flags::StoreFlags};
 use crate::{
     doctor::{Report, backend::BackendExam, valkey::examine_valkey},
-    lease::{LeaseStore, memory::MemoryStore, valkey::ValkeyStore},
+    valkey::ValkeyStore,
 };
 
 /// Takes the same flags and ROUSE_* variables as `rouse serve`.
@@ -15,6 +18,9 @@ pub struct Flags {
     /// An actor to test the backend with. It is woken
     #[arg(long, requires = "backend")]
     actor: Option<ActorId>,
+    /// Print the findings as JSON
+    #[arg(long)]
+    json: bool,
     #[command(flatten)]
     backend: BackendFlags,
     #[command(flatten)]
@@ -30,13 +36,12 @@ impl Flags {
             "nothing to check: give --valkey, --backend, or both"
         );
 
-        let mut report = Report::default();
-        let memory = MemoryStore::default();
-        let mut store: &dyn LeaseStore = &memory;
-        if let Some(valkey) = &valkey
-            && examine_valkey(valkey, &mut report).await.is_some()
+        let mut report = Report::new(self.json);
+        let mut store: Arc<dyn LeaseStore> = Arc::new(MemoryStore::default());
+        if let Some(valkey) = valkey
+            && examine_valkey(&valkey, &mut report).await.is_some()
         {
-            store = valkey;
+            store = Arc::new(valkey);
         }
         if let Some(backend) = backend {
             let exam = BackendExam {

@@ -78,6 +78,9 @@ pub struct Flags {
     /// Do not open the module and certificates, because they exist only where Envoy runs
     #[arg(long)]
     skip_file_checks: bool,
+    /// Print it as JSON, which Envoy reads too
+    #[arg(long)]
+    json: bool,
 
     /// Certificate chain shown to clients
     #[arg(long, value_name = "FILE", help_heading = "TLS")]
@@ -137,7 +140,7 @@ impl Flags {
         let mut coordinators = self.coordinator.clone();
         coordinators.sort_unstable();
         coordinators.dedup();
-        Gateway {
+        let gateway = Gateway {
             wasm: self.module()?,
             hosts: self.hosts()?,
             listener_identity: identity.map(|identity| secrets.identity(&identity)).transpose()?,
@@ -155,8 +158,12 @@ impl Flags {
             max_memory: self.max_memory,
             access_log: self.access_log.map(absolute).transpose()?,
             substrate,
+        };
+        let yaml = gateway.render()?;
+        if !self.json {
+            return Ok(yaml);
         }
-        .render()
+        Ok(format!("{:#}\n", serde_saphyr::from_str::<serde_json::Value>(&yaml)?))
     }
 
     fn module(&self) -> anyhow::Result<PathBuf> {

@@ -9,9 +9,9 @@ mod store_flags;
 mod values;
 mod wake;
 
-use std::io::{ErrorKind, Write};
-
 use clap::{CommandFactory, Parser};
+
+use crate::output::print;
 
 /// Holds requests for sleeping actors in Envoy, and wakes them.
 #[derive(Parser)]
@@ -36,7 +36,7 @@ pub fn run() -> anyhow::Result<()> {
         Command::Serve(flags) => block_on(flags.run()),
         Command::EnvoyConfig(flags) => print(&flags.render()?),
         Command::Status(flags) => print(&block_on(flags.run())?),
-        Command::Wake(flags) => print(&block_on(flags.run())?),
+        Command::Wake(flags) => block_on(flags.run()),
         Command::Doctor(flags) => block_on(flags.run()),
         Command::Completions { shell } => {
             let mut script = Vec::new();
@@ -52,12 +52,4 @@ fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<
     // A DNS lookup that hangs must not hold up the exit.
     runtime.shutdown_background();
     result
-}
-
-/// A reader that has had enough, such as `head`, is no error.
-pub(crate) fn print(text: &str) -> anyhow::Result<()> {
-    match std::io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(()),
-    }
 }

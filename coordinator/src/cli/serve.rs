@@ -3,20 +3,33 @@
 use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::ensure;
+use rouse_core::{
+    Coordinator, Surroundings,
+    config::{Config, OnStoreLoss, Policy},
+    lease::{LeaseStore, memory::MemoryStore},
+};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tracing::Level;
 
 use super::{backend_flags::BackendFlags, store_flags::StoreFlags, values};
 use crate::{
-    lease::{LeaseStore, memory::MemoryStore, valkey::ValkeyStore},
     net::{
-        FlagFile, HostPort,
+        FlagFile,
         tls::{self, Identity},
     },
+    probe::NetworkProber,
     server::{self, Replica},
-    telemetry::{Metrics, logging},
-    wake::{Coordinator, OnStoreLoss, Settings, Surroundings},
+    telemetry::{Export, Metrics, logging},
+    valkey::ValkeyStore,
 };
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum StoreLossMode {
+    /// Keep requests for sleeping actors waiting
+    Hold,
+    /// Resume anyway, once for each replica
+    Proceed,
+}
 
 #[derive(clap::Args)]
 #[command(mut_arg("backend", |backend| backend.required(true)))]
@@ -38,8 +51,8 @@ pub struct Flags {
     drain_timeout: Duration,
     /// What to do while Valkey is down [default: hold; proceed for Substrate]
     #[arg(long, env = "ROUSE_ON_STORE_LOSS", value_name = "MODE")]
-    on_store_loss: Option<OnStoreLoss>,
-    /// Requests that may wait for a resume
+    on_store_loss: Option<StoreLossMode>,
+    /// Requests that may wait, for a resume or a slow lookup
     #[arg(long, env = "ROUSE_MAX_WAITERS", value_name = "N", default_value = "20000", value_parser = values::limit)]
     max_waiters: usize,
     /// The same, for one actor
@@ -74,7 +87,7 @@ pub struct Flags {
 
 impl Flags {
     pub async fn run(self) -> anyhow::Result<()> {
-        let settings = self.settings();
+        let config = self.config();
         let (backend, valkey) = (self.backend.backend()?, self.store.valkey()?);
         let identity = Identity::given(
             FlagFile::given("--tls-cert", self.tls_cert.as_ref()),
@@ -83,8 +96,8 @@ impl Flags {
         let client_ca = FlagFile::given("--tls-client-ca", self.tls_client_ca.as_ref());
         let tls = identity.map(|identity| tls::server(identity, client_ca)).transpose()?;
         let listeners = server::Listeners::bind(self.listen, self.admin_listen, tls)?;
-        let _output =
-            logging::start(self.log_format, self.log_level, self.otlp_endpoint()?, &settings.node)?;
+        let export = Export::start(self.otlp_endpoint.as_deref(), &config.node)?;
+        let _output = logging::start(self.log_format, self.log_level, export)?;
         raise_file_limit();
 
         let store_kind = if valkey.is_some() { "valkey" } else { "memory" };
@@ -92,51 +105,42 @@ impl Flags {
             Some(valkey) => Arc::new(ValkeyStore::connect(valkey)),
             None => Arc::new(MemoryStore::default()),
         };
-        let (metrics, node) = (Arc::new(Metrics::default()), settings.node.clone());
+        let (metrics, node) = (Arc::new(Metrics::default()), config.node.clone());
         let surroundings = Surroundings {
             backend,
             store: store.clone(),
-            ready: Arc::new(self.backend.ready_check()),
-            metrics: metrics.clone(),
+            prober: Arc::new(NetworkProber),
+            observer: metrics.clone(),
             spawn: Arc::new(|task| drop(tokio::spawn(task))),
             seed: random_seed()?,
         };
-        let coordinator = Coordinator::new(settings, surroundings);
+        let coordinator = Coordinator::new(config, surroundings);
         let replica = Replica { node, coordinator, store, store_kind, metrics };
         server::run(Arc::new(replica), listeners, self.drain_timeout).await
     }
 
-    fn settings(&self) -> Settings {
+    fn config(&self) -> Config {
         let host_name = || rustix::system::uname().nodename().to_string_lossy().into_owned();
-        // ateapi has a lock of its own, so a second resume is harmless there.
-        let on_store_loss =
-            if self.backend.is_substrate() { OnStoreLoss::Proceed } else { OnStoreLoss::Hold };
-        Settings {
+        let on_store_loss = match self.on_store_loss {
+            Some(StoreLossMode::Proceed) => OnStoreLoss::Proceed,
+            // ateapi has a lock of its own, so a second resume is harmless there.
+            None if self.backend.is_substrate() => OnStoreLoss::Proceed,
+            Some(StoreLossMode::Hold) | None => OnStoreLoss::Wait,
+        };
+        Config {
             node: self.node_id.clone().unwrap_or_else(host_name),
             lease_ttl: self.lease_ttl,
             lookup_timeout: self.backend.lookup_timeout,
-            resume_timeout: self.backend.resume_timeout,
-            on_store_loss: self.on_store_loss.unwrap_or(on_store_loss),
             max_waiters: self.max_waiters,
-            max_waiters_per_actor: self.max_waiters_per_actor,
             max_concurrent_resumes: self.max_concurrent_resumes,
+            defaults: Policy {
+                ready_check: self.backend.ready_check(),
+                resume_timeout: self.backend.resume_timeout,
+                on_store_loss,
+                max_waiters: self.max_waiters_per_actor,
+            },
+            actors: Default::default(),
         }
-    }
-
-    fn otlp_endpoint(&self) -> anyhow::Result<Option<&str>> {
-        let is_fit = |text: &str| {
-            url::Url::parse(text).is_ok_and(|url| {
-                url.scheme() == "http"
-                    && url.password().is_none()
-                    && HostPort::of_url(&url, 80).is_some()
-            })
-        };
-        let endpoint = self.otlp_endpoint.as_deref();
-        ensure!(
-            endpoint.is_none_or(is_fit),
-            "--otlp-endpoint: write http://HOST:PORT, like http://127.0.0.1:4317"
-        );
-        Ok(endpoint)
     }
 }
 

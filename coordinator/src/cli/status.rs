@@ -5,6 +5,7 @@ use std::{fmt::Write, time::Duration};
 use anyhow::{Context, anyhow, ensure};
 use bytes::Bytes;
 use http_body_util::{BodyExt, Empty, Limited};
+use rouse_core::{Load, gate::Usage};
 use tokio::time::timeout;
 
 use crate::{
@@ -59,6 +60,13 @@ fn describe(status: &Status) -> Result<String, std::fmt::Error> {
     let store_state = store.error.as_ref().map_or("up".into(), |error| format!("down ({error})"));
     let summary = format!("{node}: {state}; {} store {store_state}; {waiters} waiting", store.kind);
     let mut text = printable(&summary) + "\n";
+    if let Some(Load { lookups, resumes }) = status.calls {
+        for (call, Usage { limit, under_way, queued }) in
+            [("lookups", lookups), ("resumes", resumes)]
+        {
+            writeln!(text, "{call}: {under_way} of {limit} under way, {queued} queued")?;
+        }
+    }
     if status.resumes.is_empty() {
         return Ok(text + "No resumes are under way.\n");
     }

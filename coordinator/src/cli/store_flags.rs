@@ -6,8 +6,8 @@ use clap::builder::BoolishValueParser;
 
 use super::values;
 use crate::{
-    lease::valkey::ValkeySettings,
     net::{FlagFile, tls::Identity},
+    valkey::ValkeySettings,
 };
 
 #[derive(clap::Args)]

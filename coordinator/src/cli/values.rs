@@ -2,6 +2,9 @@
 
 use std::{net::SocketAddr, time::Duration};
 
+use http::uri::PathAndQuery;
+use rouse_core::ready::ReadyCheck;
+
 const LONGEST: Duration = Duration::from_secs(86_400);
 
 pub fn duration_or_zero(text: &str) -> Result<Duration, String> {
@@ -39,6 +42,18 @@ pub fn listen_address(text: &str) -> Result<SocketAddr, String> {
     address.map_err(|_| "write IP:PORT, like 127.0.0.1:8080, 0.0.0.0:8080 or [::]:8080".into())
 }
 
+pub fn ready_check(text: &str) -> Result<ReadyCheck, &'static str> {
+    let path = text.strip_prefix("http:").filter(|p| p.starts_with('/') && !p.starts_with("//"));
+    match text {
+        "none" => Ok(ReadyCheck::None),
+        "tcp" => Ok(ReadyCheck::Tcp),
+        _ => path
+            .and_then(|path| path.parse::<PathAndQuery>().ok())
+            .map(|path| ReadyCheck::Http(path.to_string()))
+            .ok_or("write tcp, none, or http: and a path, like http:/healthz"),
+    }
+}
+
 pub fn server_name(text: &str) -> Result<String, String> {
     let name = rustls::pki_types::ServerName::try_from(text);
     name.map(|_| text.to_owned())
@@ -59,6 +74,6 @@ pub fn memory(text: &str) -> Result<u64, String> {
     };
     let bytes = scale.and_then(|scale| digits.parse::<u64>().ok()?.checked_mul(scale));
     bytes
-        .filter(|bytes| (16 << 20..=1 << 42).contains(bytes))
-        .ok_or_else(|| "write a size from 16MiB to 4096GiB, like 512MiB or 2GiB".into())
+        .filter(|bytes| (32 << 20..=1 << 42).contains(bytes))
+        .ok_or_else(|| "write a size like 512MiB or 2GiB, from 32MiB (Envoy itself takes most of that) to 4096GiB".into())
 }

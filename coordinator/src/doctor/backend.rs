@@ -1,25 +1,32 @@
 //! Whether a backend keeps its side of the API.
 
-use std::{convert::Infallible, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use rouse_proto::{ActorId, Reason};
-use tokio::time::{Instant, sleep, timeout};
-
-use super::{Report, claim, require, unused_actor};
-use crate::{
-    backend::{Backend, Failure, Route},
-    lease::{Claim, LeaseStore, Notice},
-    ready::{Probe, ReadyCheck},
-    telemetry::Trace,
+use rouse_core::{
+    Spawn, Trace,
+    backend::{Backend, Failure, Fault, Route},
+    lease::{LeaseGuard, LeaseStore, Notice},
+    ready::{Prober, ReadyCheck},
 };
+use rouse_proto::{ActorId, Reason};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep, timeout},
+};
+
+use super::{
+    lease::{claim, unused_actor},
+    report::{Report, require},
+};
+use crate::probe::NetworkProber;
 
 const READY_PATIENCE: Duration = Duration::from_secs(10);
 const READY_INTERVAL: Duration = Duration::from_millis(100);
 
 pub struct BackendExam<'a> {
     pub backend: &'a dyn Backend,
-    pub store: &'a dyn LeaseStore,
-    pub ready: Probe,
+    pub store: Arc<dyn LeaseStore>,
+    pub ready: ReadyCheck,
     pub lookup_timeout: Duration,
     pub resume_timeout: Duration,
 }
@@ -30,9 +37,7 @@ impl BackendExam<'_> {
             Ok(Some(_)) => {
                 Err("it gave an address for a made-up actor; answer 404, or a null address".into())
             }
-            Err(failure)
-                if !matches!(failure.reason, Reason::ActorNotFound | Reason::ActorDenied) =>
-            {
+            Err(failure) if !matches!(failure.fault, Fault::NotFound | Fault::Denied) => {
                 Err(advice(failure))
             }
             _ => Ok(()),
@@ -57,25 +62,30 @@ impl BackendExam<'_> {
         }
 
         // Under its lease, like any resume, so that a live deployment's tokens stay in order.
-        let claim = claim(actor);
-        let acquired = self.store.acquire(&claim, None).await.map_err(|error| error.0);
+        let spawn: Spawn = Arc::new(|task| drop(tokio::spawn(task)));
+        let (_, obstacle) = watch::channel(Reason::ResumeInProgress);
+        let mut lease = LeaseGuard::new(self.store.clone(), spawn, claim(actor), obstacle);
+        let acquired = lease.acquire(None).await.map_err(|error| error.0);
         let fix = "a resume is under way; try again when it has finished";
-        report.check("its lease is free", acquired.and_then(|acquired| require(acquired, fix)))?;
-        let finished = tokio::select! {
-            finished = self.examine_resume(&claim, report) => finished,
-            never = self.keep_lease(&claim) => match never {},
-        };
-        let _ = self.store.release(&claim, Notice::Released).await;
-        finished
+        if report.check("its lease is free", acquired.and_then(|free| require(free, fix))).is_some()
+        {
+            self.examine_resume(actor, &lease, report).await;
+        }
+        lease.release(Notice::Released).await.ok().map(drop)
     }
 
-    async fn examine_resume(&self, claim: &Claim, report: &mut Report) -> Option<()> {
-        let first = report.check("it can be resumed", self.resume(claim).await)?;
+    async fn examine_resume(
+        &self,
+        actor: &ActorId,
+        lease: &LeaseGuard,
+        report: &mut Report,
+    ) -> Option<()> {
+        let first = report.check("it can be resumed", self.resume(actor, lease).await)?;
         let stays = |route: Option<Route>, fix| {
             require(route.is_some_and(|r| r.address == first.address), fix)
         };
 
-        let found = self.lookup(&claim.actor).await.map_err(advice);
+        let found = self.lookup(actor).await.map_err(advice);
         let fix =
             "the lookup gave another address or none; record the actor before /resume answers";
         report.check("a lookup then finds it", found.and_then(|route| stays(route, fix)));
@@ -84,7 +94,7 @@ impl BackendExam<'_> {
         let fix = "a second call gave another address; answer with the running actor's";
         report.check(
             "resuming is idempotent",
-            self.resume(claim).await.and_then(|route| stays(Some(route), fix)),
+            self.resume(actor, lease).await.and_then(|route| stays(Some(route), fix)),
         );
         if first.ttl.is_zero() {
             report.note("there is no route_ttl_ms, so every request costs a lookup");
@@ -98,11 +108,10 @@ impl BackendExam<'_> {
         answer.unwrap_or_else(|_| Err(Failure::unavailable("no answer within --lookup-timeout")))
     }
 
-    async fn resume(&self, claim: &Claim) -> Result<Route, String> {
-        let token = self.store.begin_attempt(claim, 0).await.map_err(|error| error.0)?;
+    async fn resume(&self, actor: &ActorId, lease: &LeaseGuard) -> Result<Route, String> {
+        let token = lease.mint_token(0).await.map_err(|error| error.0)?;
         let (token, trace) = (token.ok_or("the lease was lost; try again")?, Trace::default());
-        let answer =
-            timeout(self.resume_timeout, self.backend.resume(&claim.actor, token, &trace)).await;
+        let answer = timeout(self.resume_timeout, self.backend.resume(actor, token, &trace)).await;
         answer
             .unwrap_or_else(|_| Err(Failure::unavailable("no answer within --resume-timeout")))
             .map_err(advice)
@@ -110,7 +119,7 @@ impl BackendExam<'_> {
 
     async fn await_ready(&self, route: Route) -> Result<(), String> {
         let give_up = Instant::now() + READY_PATIENCE;
-        while let Err(cause) = self.ready.check(route.address).await {
+        while let Err(cause) = NetworkProber.probe(&self.ready, route.address).await {
             if Instant::now() >= give_up {
                 return Err(format!(
                     "{cause}. Give an address that Rouse can reach, or change --ready-check"
@@ -120,17 +129,10 @@ impl BackendExam<'_> {
         }
         Ok(())
     }
-
-    async fn keep_lease(&self, claim: &Claim) -> Infallible {
-        loop {
-            sleep(claim.ttl / 4).await;
-            let _ = self.store.renew(claim, Reason::ResumeInProgress).await;
-        }
-    }
 }
 
 fn advice(failure: Failure) -> String {
-    let fix = match failure.reason {
+    let fix = match failure.reason() {
         Reason::ActorNotFound => "Name an actor that exists, and check the path in --backend",
         Reason::ActorDenied => {
             "Check --backend-token-file and --backend-cert, and what the backend lets them do"

@@ -2,23 +2,35 @@
 
 use std::time::Duration;
 
+use rouse_core::lease::{ABSENCE_GRACE, Channel, Claim, Cursor, LeaseStore, Notice, StoreError};
 use rouse_proto::Reason;
 use tokio::time::{sleep, timeout};
 
-use super::{Report, claim, require, unused_actor};
-use crate::lease::{
-    ABSENCE_GRACE, Channel, Claim, Cursor, LeaseStore, Notice, StoreError, valkey::ValkeyStore,
+use super::{
+    lease::{claim, unused_actor},
+    report::{Report, require},
 };
+use crate::valkey::{ServerInfo, ValkeyStore};
 
-const NOTICE_TIMEOUT: Duration = Duration::from_secs(1);
+const NOTICE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// `None` if leases cannot be used.
 pub async fn examine_valkey(store: &ValkeyStore, report: &mut Report) -> Option<()> {
     let fix =
         |error: StoreError| format!("{error}. Check --valkey, and that this host may reach it");
-    let presence_problem =
-        report.check("Valkey answers", store.presence_problem().await.map_err(fix))?;
-    report.check("Valkey allows INFO", presence_problem.map_or(Ok(()), Err));
+    let servers = report.check("Valkey answers", store.servers().await.map_err(fix))?;
+    let first_problem = |check: fn(&ServerInfo) -> Option<String>| {
+        servers.iter().filter_map(|server| server.as_ref().ok()).find_map(check).map_or(Ok(()), Err)
+    };
+    let has_info = servers.iter().try_for_each(|server| server.as_ref().map(drop));
+    let has_info = report.check("Valkey allows INFO", has_info).is_some();
+    if has_info {
+        report.check(
+            "Valkey evicts nothing (maxmemory-policy noeviction)",
+            first_problem(ServerInfo::eviction_risk),
+        );
+    }
+    report.check("Valkey takes writes", store.health());
     report.check("Valkey allows SCAN", scan_first_batches(store).await);
 
     let claim = claim(&unused_actor());
@@ -31,7 +43,7 @@ pub async fn examine_valkey(store: &ValkeyStore, report: &mut Report) -> Option<
         report.check("Valkey allows sharded subscriptions", subscriptions.await)?;
     report.check("a lease can be taken and renewed", take_lease(store, &claim).await)?;
     drop(presence);
-    if store.presence_problem().await == Ok(None) {
+    if has_info {
         report.check("a holder's absence is seen", see_absence(store, &claim).await);
     }
     report.check("the lease can be released", store.release(&claim, Notice::Done).await)?;

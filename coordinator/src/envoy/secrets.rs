@@ -7,7 +7,7 @@ use std::{
     path::{PathBuf, absolute},
 };
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use serde_json::{Value, json};
 
 use crate::net::{
@@ -25,6 +25,7 @@ impl SecretFiles {
     pub fn identity(&self, identity: &Identity) -> anyhow::Result<PathBuf> {
         if self.check {
             identity.load()?;
+            [&identity.cert, &identity.key].into_iter().try_for_each(check_encoding)?;
         }
         let files = json!({"certificate_chain": source(&identity.cert)?, "private_key": source(&identity.key)?});
         self.write("tls_certificate", files)
@@ -33,6 +34,7 @@ impl SecretFiles {
     pub fn ca(&self, ca: &FlagFile) -> anyhow::Result<PathBuf> {
         if self.check {
             tls::roots(ca)?;
+            check_encoding(ca)?;
         }
         self.write("validation_context", json!({"trusted_ca": source(ca)?}))
     }
@@ -53,6 +55,15 @@ impl SecretFiles {
             .with_context(|| format!("--sds-dir {}: cannot write there", self.folder.display()))?;
         Ok(path)
     }
+}
+
+/// Envoy reads the file itself.
+fn check_encoding(file: &FlagFile) -> anyhow::Result<()> {
+    ensure!(
+        encoding_rs::Encoding::for_bom(&file.read_raw()?).is_none(),
+        "{file}: starts with a byte order mark; save it as plain UTF-8 for Envoy"
+    );
+    Ok(())
 }
 
 /// Not canonical: Kubernetes rotates a file by moving a link on the way to it.

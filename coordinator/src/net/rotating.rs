@@ -20,7 +20,12 @@ impl FlagFile {
         path.map(|path| Self { flag: flag.into(), path: path.clone() })
     }
 
+    /// As UTF-8 with no byte order mark, however it was saved.
     pub fn read(&self) -> anyhow::Result<Vec<u8>> {
+        Ok(encoding_rs::UTF_8.decode(&self.read_raw()?).0.as_bytes().to_vec())
+    }
+
+    pub fn read_raw(&self) -> anyhow::Result<Vec<u8>> {
         let mut bytes = Vec::new();
         File::open(&self.path)
             .and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes))
@@ -76,5 +81,5 @@ impl<T: Clone> Rotating<T> {
 }
 
 fn read_all(files: &[FlagFile]) -> anyhow::Result<Vec<Vec<u8>>> {
-    files.iter().map(FlagFile::read).collect()
+    files.iter().map(FlagFile::read_raw).collect()
 }

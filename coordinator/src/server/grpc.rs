@@ -2,10 +2,12 @@
 
 use std::{sync::Arc, time::Duration};
 
+use rouse_core::{Coordinator, Outcome, Wake};
 use rouse_proto::{
     Reason, SERVICE,
     v1::{
-        DESCRIPTORS, Draining, Mode, Refusal, Route, WakeRequest, WakeResponse,
+        DESCRIPTORS, Draining, Mode, PeekRequest, PeekResponse, Refusal, Route, WakeRequest,
+        WakeResponse,
         coordinator_server::{self, CoordinatorServer},
         wake_response,
     },
@@ -14,10 +16,7 @@ use tokio::time::Instant;
 use tonic::{Request, Response, Status, service::Routes};
 use tonic_health::{ServingStatus, server::HealthReporter};
 
-use crate::{
-    telemetry::Trace,
-    wake::{Coordinator, Outcome, Wake},
-};
+use crate::telemetry::trace;
 
 /// For a caller that sets no deadline, such as grpcurl.
 const DEFAULT_HOLD: Duration = Duration::from_secs(15);
@@ -69,6 +68,14 @@ impl coordinator_server::Coordinator for Service {
         };
         Ok(Response::new(WakeResponse { outcome: Some(outcome) }))
     }
+
+    async fn peek(&self, request: Request<PeekRequest>) -> Result<Response<PeekResponse>, Status> {
+        let reason = match request.into_inner().actor.parse() {
+            Ok(actor) => self.0.peek(&actor).await,
+            Err(_) => Reason::InvalidActor,
+        };
+        Ok(Response::new(PeekResponse { reason: reason.name().into() }))
+    }
 }
 
 fn read(request: Request<WakeRequest>) -> Result<Wake, Reason> {
@@ -87,6 +94,7 @@ fn read(request: Request<WakeRequest>) -> Result<Wake, Reason> {
         deadline: Instant::now() + hold.min(LONGEST_HOLD),
         failed_address: message.failed_address.parse().ok(),
         unreplayable: message.unreplayable,
-        trace: Trace::from_headers(&headers),
+        forget_failures: message.forget_failures,
+        trace: trace::from_headers(&headers),
     })
 }

@@ -8,6 +8,10 @@ pub mod status;
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::Context;
+use rouse_core::{
+    Coordinator,
+    lease::{LeaseStore, reclaim::reclaim_dead_leases},
+};
 use tokio::{
     net::{TcpListener, TcpSocket},
     signal::unix::{SignalKind, signal},
@@ -17,11 +21,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 use self::connections::ServerTls;
-use crate::{
-    lease::{LeaseStore, reclaim::reclaim_dead_leases},
-    telemetry::Metrics,
-    wake::Coordinator,
-};
+use crate::telemetry::Metrics;
 
 const BACKLOG: u32 = 4096;
 /// For the last replies to reach Envoy. A frozen peer never finishes closing.
@@ -96,7 +96,7 @@ pub async fn run(
     ));
     tokio::spawn(connections::serve_http(listeners.admin, admin::routes(replica.clone())));
     let (store, metrics) = (replica.store.clone(), replica.metrics.clone());
-    tokio::spawn(async move { reclaim_dead_leases(&*store, &metrics).await });
+    tokio::spawn(async move { reclaim_dead_leases(&*store, &*metrics).await });
 
     stop_signal().await;
     info!("draining");

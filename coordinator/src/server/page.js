@@ -8,7 +8,9 @@ const TIMEOUT_MS = 5000;
 /**
  * @typedef {{actor: string, holder: ?string, age_ms: number, attempts: number,
  *   obstacle: string, cause: ?string, waiters: number}} Resume
+ * @typedef {{limit: number, under_way: number, queued: number}} Usage
  * @typedef {{node: string, version: string, draining: boolean, waiters: number,
+ *   calls: {lookups: Usage, resumes: Usage},
  *   store: {kind: string, error: ?string}, resumes: Resume[], truncated: boolean}} Status
  */
 
@@ -34,12 +36,19 @@ function row(resume) {
   return tr;
 }
 
+/** @param {Usage} usage @returns {string} */
+function describe(usage) {
+  return `${usage.under_way} of ${usage.limit} under way, ${usage.queued} queued`;
+}
+
 /** @param {Status} status */
 function show(status) {
   const state = status.draining ? "Draining" : "Serving";
   const store = `${status.store.kind} store ${status.store.error ? "down" : "up"}`;
   setText("node", status.node);
   setText("summary", `${state} · ${store} · ${status.waiters} waiting here · ${status.version}`);
+  const { lookups, resumes } = status.calls;
+  setText("calls", `Lookups: ${describe(lookups)} · Resumes: ${describe(resumes)}`);
   setText("problem", status.store.error ?? "");
   document.getElementById("resumes")?.replaceChildren(...status.resumes.map(row));
   const empty = status.resumes.length === 0 ? "No resumes are under way." : "";

@@ -3,6 +3,10 @@
 use std::{cmp::Reverse, collections::BTreeMap, sync::Arc, time::Duration};
 
 use bytes::Bytes;
+use rouse_core::{
+    FlightStatus, Load, Role,
+    lease::{Cursor, Lease, StoreResult, read_batch},
+};
 use rouse_proto::ActorId;
 use serde::{Deserialize, Serialize};
 use tokio::{
@@ -11,10 +15,6 @@ use tokio::{
 };
 
 use super::Replica;
-use crate::{
-    lease::{Cursor, Lease, StoreResult, read_batch},
-    wake::{FlightStatus, Role},
-};
 
 const MOST_LISTED: usize = 1000;
 const SCAN_TIME: Duration = Duration::from_millis(1500);
@@ -28,6 +28,8 @@ pub struct Status {
     pub draining: bool,
     pub store: Store,
     pub waiters: usize,
+    /// An earlier release does not give it.
+    pub calls: Option<Load>,
     /// Oldest first.
     pub resumes: Vec<Resume>,
     pub truncated: bool,
@@ -134,6 +136,7 @@ impl StatusReader {
             draining: coordinator.is_draining(),
             store: Store { kind: (*store_kind).into(), up: error.is_none(), error },
             waiters: coordinator.waiters(),
+            calls: Some(coordinator.load()),
             resumes,
             truncated,
         }

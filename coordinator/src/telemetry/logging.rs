@@ -3,11 +3,9 @@
 
 use std::time::Duration;
 
-use anyhow::Context;
-use opentelemetry::{KeyValue, trace::TracerProvider};
-use opentelemetry_otlp::{SpanExporter, WithExportConfig};
-use opentelemetry_sdk::{Resource, trace::SdkTracerProvider};
-use tracing::{Level, Metadata};
+use opentelemetry::trace::TracerProvider;
+use opentelemetry_sdk::trace::SdkTracerProvider;
+use tracing::{Level, Metadata, warn};
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 use tracing_subscriber::{
     Layer,
@@ -17,10 +15,9 @@ use tracing_subscriber::{
     util::SubscriberInitExt,
 };
 
-use super::repeats::Repeats;
+use super::{otlp::Export, repeats::Repeats};
 
 const BUFFERED_LINES: usize = 16_384;
-const EXPORT_TIMEOUT: Duration = Duration::from_secs(5);
 const LAST_EXPORT_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
@@ -35,12 +32,7 @@ pub struct Output {
     _logs: WorkerGuard,
 }
 
-pub fn start(
-    format: Format,
-    level: Level,
-    otlp: Option<&str>,
-    node: &str,
-) -> anyhow::Result<Output> {
+pub fn start(format: Format, level: Level, export: Export) -> anyhow::Result<Output> {
     let (writer, guard) = NonBlockingBuilder::default()
         .buffered_lines_limit(BUFFERED_LINES)
         .finish(std::io::stderr());
@@ -51,7 +43,7 @@ pub fn start(
     };
     let logged = filter_fn(move |what| what.is_event() && is_logged(what, level));
 
-    let traces = otlp.map(|endpoint| exporter(endpoint, node)).transpose()?;
+    let traces = if let Export::To(traces) = &export { Some(traces.clone()) } else { None };
     let spans = traces.as_ref().map(|traces| {
         tracing_opentelemetry::layer()
             .with_tracer(traces.tracer("rouse"))
@@ -62,6 +54,9 @@ pub fn start(
     });
     let lines = lines.with_filter(logged.and(Repeats::default()));
     tracing_subscriber::registry().with(lines).with(spans).try_init()?;
+    if let Export::Unusable(error) = export {
+        warn!(cause = format!("{error:#}"), "traces are not exported");
+    }
     Ok(Output { traces, _logs: guard })
 }
 
@@ -72,20 +67,6 @@ fn is_ours(what: &Metadata) -> bool {
 /// Libraries may print headers, and with them secrets, below the level of a warning.
 fn is_logged(what: &Metadata, level: Level) -> bool {
     *what.level() <= if is_ours(what) { level } else { level.min(Level::WARN) }
-}
-
-fn exporter(endpoint: &str, node: &str) -> anyhow::Result<SdkTracerProvider> {
-    let exporter = SpanExporter::builder()
-        .with_tonic()
-        .with_endpoint(endpoint)
-        .with_timeout(EXPORT_TIMEOUT)
-        .build()
-        .context("--otlp-endpoint: cannot export there")?;
-    let resource = Resource::builder()
-        .with_service_name("rouse")
-        .with_attribute(KeyValue::new("service.instance.id", node.to_owned()))
-        .build();
-    Ok(SdkTracerProvider::builder().with_batch_exporter(exporter).with_resource(resource).build())
 }
 
 impl Drop for Output {

@@ -1,15 +1,19 @@
 //! Every label comes from a fixed set, so no traffic can add a series.
 
-use std::time::Duration;
-
 use prometheus_client::{
     encoding::text::encode,
     metrics::{counter::Counter, family::Family, gauge::Gauge, histogram::Histogram, info::Info},
     registry::Registry,
 };
+use rouse_core::{
+    Coordinator, Load, Outcome, Role, Trace,
+    gate::Usage,
+    observer::{Event, Observer, Takeover},
+};
 use rouse_proto::Reason;
+use tracing::Span;
 
-use crate::wake::{Coordinator, Outcome, Role};
+use super::trace;
 
 const SECONDS: [f64; 14] =
     [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 20.0, 60.0, 300.0];
@@ -17,38 +21,13 @@ const NO_REASON: &str = "none";
 
 type Labels<const N: usize> = [(&'static str, &'static str); N];
 
-/// How a lease passed from one holder to the next.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Takeover {
-    /// The holder was absent.
-    Presence,
-    /// It ran out.
-    Expiry,
-    /// The holder gave it up with the actor still asleep, or Valkey lost it.
-    Handover,
-    /// A starting replica freed it.
-    Reclaim,
-}
-
-impl Takeover {
-    const ALL: [Self; 4] = [Self::Presence, Self::Expiry, Self::Handover, Self::Reclaim];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Presence => "presence",
-            Self::Expiry => "expiry",
-            Self::Handover => "handover",
-            Self::Reclaim => "reclaim",
-        }
-    }
-}
-
 pub struct Metrics {
     wakes: Family<Labels<2>, Counter>,
     hold_seconds: Histogram,
     lookups: Counter,
     resumes: Family<Labels<1>, Counter>,
     resume_seconds: Histogram,
+    ready_seconds: Histogram,
     takeovers: Family<Labels<1>, Counter>,
 }
 
@@ -60,42 +39,51 @@ impl Default for Metrics {
             lookups: Counter::default(),
             resumes: Family::default(),
             resume_seconds: Histogram::new(SECONDS),
+            ready_seconds: Histogram::new(SECONDS),
             takeovers: Family::default(),
         }
     }
 }
 
+impl Observer for Metrics {
+    fn record(&self, event: Event) {
+        match event {
+            Event::RequestEnded { outcome, held } => {
+                self.wakes.get_or_create(&wake_labels(outcome)).inc();
+                if let Some(held) = held {
+                    self.hold_seconds.observe(held.as_secs_f64());
+                }
+            }
+            Event::LookupSent => _ = self.lookups.inc(),
+            Event::ResumeEnded { took, failure } => {
+                let reason = failure.map_or(NO_REASON, Reason::name);
+                self.resumes.get_or_create(&[("reason", reason)]).inc();
+                if failure.is_none() {
+                    self.resume_seconds.observe(took.as_secs_f64());
+                }
+            }
+            Event::Ready { took } => self.ready_seconds.observe(took.as_secs_f64()),
+            Event::Takeover(how) => _ = self.takeovers.get_or_create(&[("how", how.name())]).inc(),
+        }
+    }
+
+    fn enter(&self, trace: &Trace, span: &Span) -> Trace {
+        trace::enter(trace, span)
+    }
+}
+
+fn wake_labels(outcome: Option<Outcome>) -> Labels<2> {
+    let (outcome, reason) = match outcome {
+        Some(Outcome::Route { waited: false, .. }) => ("running", NO_REASON),
+        Some(Outcome::Route { waited: true, .. }) => ("woken", NO_REASON),
+        Some(Outcome::Refused { reason, .. }) => ("refused", reason.name()),
+        Some(Outcome::Draining) => ("draining", NO_REASON),
+        None => ("abandoned", NO_REASON),
+    };
+    [("outcome", outcome), ("reason", reason)]
+}
+
 impl Metrics {
-    /// No outcome means that the caller left first.
-    pub fn count_wake(&self, outcome: Option<Outcome>, held: Option<Duration>) {
-        let (outcome, reason) = match outcome {
-            Some(Outcome::Route { waited: false, .. }) => ("running", NO_REASON),
-            Some(Outcome::Route { waited: true, .. }) => ("woken", NO_REASON),
-            Some(Outcome::Refused { reason, .. }) => ("refused", reason.name()),
-            Some(Outcome::Draining) => ("draining", NO_REASON),
-            None => ("abandoned", NO_REASON),
-        };
-        self.wakes.get_or_create(&[("outcome", outcome), ("reason", reason)]).inc();
-        if let Some(held) = held {
-            self.hold_seconds.observe(held.as_secs_f64());
-        }
-    }
-
-    pub fn count_lookup(&self) {
-        self.lookups.inc();
-    }
-
-    pub fn count_resume(&self, took: Duration, failure: Option<Reason>) {
-        self.resumes.get_or_create(&[("reason", failure.map_or(NO_REASON, Reason::name))]).inc();
-        if failure.is_none() {
-            self.resume_seconds.observe(took.as_secs_f64());
-        }
-    }
-
-    pub fn count_takeover(&self, how: Takeover) {
-        self.takeovers.get_or_create(&[("how", how.name())]).inc();
-    }
-
     /// In the OpenMetrics text format.
     pub fn render(&self, coordinator: &Coordinator, store_is_up: bool) -> String {
         self.start_series_at_zero();
@@ -111,7 +99,7 @@ impl Metrics {
             "Time that calls waited for a resume",
             self.hold_seconds.clone(),
         );
-        all.register("waiters", "Calls now waiting for a resume", gauge(coordinator.waiters()));
+        all.register("waiters", "Calls that are waiting now", gauge(coordinator.waiters()));
         all.register("lookups", "Lookups sent to the backend", self.lookups.clone());
         all.register("resume_calls", "Resume calls by why they failed", self.resumes.clone());
         all.register(
@@ -120,12 +108,33 @@ impl Metrics {
             self.resume_seconds.clone(),
         );
         all.register(
+            "ready_seconds",
+            "Time from a resume call until its actor was ready",
+            self.ready_seconds.clone(),
+        );
+        let load = coordinator.load();
+        all.register(
+            "backend_calls",
+            "Calls to the backend that are under way",
+            by_call(load, |usage| usage.under_way),
+        );
+        all.register(
+            "backend_calls_queued",
+            "Calls that wait for their turn",
+            by_call(load, |usage| usage.queued),
+        );
+        all.register(
+            "backend_call_limit",
+            "How many calls may be under way",
+            by_call(load, |usage| usage.limit),
+        );
+        all.register(
             "resumes_under_way",
             "Actors being woken, by last obstacle",
             under_way(coordinator),
         );
         all.register("lease_takeovers", "Leases taken from another holder", self.takeovers.clone());
-        all.register("store_up", "1 while the lease store answers", gauge(store_is_up.into()));
+        all.register("store_up", "1 while the lease store can be used", gauge(store_is_up.into()));
         all.register("draining", "1 after SIGTERM", gauge(coordinator.is_draining().into()));
         all.register("build", "The release", Info::new([("version", env!("CARGO_PKG_VERSION"))]));
 
@@ -148,6 +157,14 @@ impl Metrics {
             drop(self.takeovers.get_or_create(&[("how", how.name())]));
         }
     }
+}
+
+fn by_call(load: Load, figure: fn(Usage) -> usize) -> Family<Labels<1>, Gauge> {
+    let family = Family::<Labels<1>, Gauge>::default();
+    for (call, usage) in [("lookup", load.lookups), ("resume", load.resumes)] {
+        family.get_or_create(&[("call", call)]).set(figure(usage) as i64);
+    }
+    family
 }
 
 fn under_way(coordinator: &Coordinator) -> Family<Labels<2>, Gauge> {

@@ -2,8 +2,9 @@
 
 pub mod logging;
 mod metrics;
+mod otlp;
 mod repeats;
-mod trace;
+pub mod trace;
 
-pub use metrics::{Metrics, Takeover};
-pub use trace::Trace;
+pub use metrics::Metrics;
+pub use otlp::Export;

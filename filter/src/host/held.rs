@@ -18,6 +18,7 @@ use crate::{
     cache::Target,
     headers::{self, RequestHead},
     hold,
+    obstacles::peek_time,
     wait::{Answer, Step, Wait},
 };
 
@@ -25,6 +26,7 @@ use crate::{
 pub enum State {
     Calling {
         token: u32,
+        peek_at: Millis,
     },
     Sleeping {
         until: Millis,
@@ -69,6 +71,9 @@ impl Held {
     }
 
     pub fn on_answer(self: &Rc<Self>, plugin: &Plugin, answer: Answer) {
+        if let State::Calling { peek_at, .. } = self.state.get() {
+            plugin.peeks.borrow_mut().remove(&(peek_at, self.context));
+        }
         if hostcalls::set_effective_context(self.context).is_ok() {
             let now = abi::now();
             self.take_step(plugin, self.step_after(plugin, answer, now), now);
@@ -85,7 +90,8 @@ impl Held {
 
     pub fn on_request_end(&self, plugin: &Plugin) {
         match self.state.get() {
-            State::Calling { token } => {
+            State::Calling { token, peek_at } => {
+                plugin.peeks.borrow_mut().remove(&(peek_at, self.context));
                 plugin.calls.borrow_mut().remove(&token);
                 abi::cancel_call(token);
             }
@@ -101,14 +107,25 @@ impl Held {
         if answer == Answer::Lost {
             plugin.count(|counters| &counters.lost_calls);
         }
-        self.wait.borrow_mut().on_answer(answer, now, &mut plugin.rng.borrow_mut())
+        self.wait.borrow_mut().on_answer(
+            answer,
+            now,
+            &mut plugin.obstacles.borrow_mut(),
+            &mut plugin.rng.borrow_mut(),
+        )
     }
 
     fn take_step(self: &Rc<Self>, plugin: &Plugin, mut step: Step, now: Millis) {
         let state = loop {
             step = match step {
                 Step::Call { timeout } => match self.call(plugin, timeout) {
-                    Some(token) => break State::Calling { token },
+                    Some(token) => {
+                        let (peek_at, actor) =
+                            (peek_time(now, timeout), self.wait.borrow().request.actor.clone());
+                        plugin.peeks.borrow_mut().insert((peek_at, self.context), actor);
+                        plugin.keep_ticking();
+                        break State::Calling { token, peek_at };
+                    }
                     None => self.step_after(plugin, Answer::Lost, now),
                 },
                 Step::Sleep { until } => {
@@ -137,7 +154,7 @@ impl Held {
     fn call(self: &Rc<Self>, plugin: &Plugin, timeout: Millis) -> Option<u32> {
         let metadata = self.trace.iter().map(|(name, value)| (*name, value.as_slice())).collect();
         let message = self.wait.borrow().message();
-        plugin.call(&message, metadata, timeout, Caller::Request(self.clone()))
+        plugin.call("Wake", &message, metadata, timeout, Caller::Request(self.clone()))
     }
 
     fn release(

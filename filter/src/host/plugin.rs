@@ -16,7 +16,7 @@ use proxy_wasm::{
 };
 use rouse_proto::{
     ActorId, Reason, SERVICE,
-    v1::{Mode, WakeRequest},
+    v1::{Mode, PeekRequest, PeekResponse, WakeRequest},
 };
 
 use super::{
@@ -30,6 +30,7 @@ use crate::{
     cache::{REFRESH_TIMEOUT, RouteCache, Target},
     config::{Config, Routing},
     headers,
+    obstacles::{Obstacles, PEEK_TIMEOUT},
     refusal::Refusal,
     ticket::Ticket,
     wait::Answer,
@@ -49,6 +50,7 @@ thread_local! {
 pub enum Caller {
     Request(Rc<Held>),
     Refresh { actor: ActorId, called: Millis },
+    Peek(ActorId),
 }
 
 pub struct Plugin {
@@ -57,6 +59,9 @@ pub struct Plugin {
     pub calls: RefCell<BTreeMap<u32, Caller>>,
     /// By the time to wake, then by context id.
     pub sleepers: RefCell<BTreeMap<(Millis, u32), Rc<Held>>>,
+    /// Unanswered calls, by the time to ask what they wait on.
+    pub peeks: RefCell<BTreeMap<(Millis, u32), ActorId>>,
+    pub obstacles: RefCell<Obstacles>,
     cache: Option<Rc<RefCell<RouteCache>>>,
     refresh_queue: RefCell<VecDeque<ActorId>>,
     counters: Counters,
@@ -74,6 +79,8 @@ impl Plugin {
             rng: RefCell::new(fastrand::Rng::with_seed(abi::random_seed())),
             calls: RefCell::default(),
             sleepers: RefCell::default(),
+            peeks: RefCell::default(),
+            obstacles: RefCell::default(),
             refresh_queue: RefCell::default(),
             counters: Counters::define(),
             ticking: Cell::new(false),
@@ -160,6 +167,7 @@ impl Plugin {
     /// `None` if Envoy turned the call down at once: no such cluster, or no healthy host in it.
     pub fn call(
         &self,
+        method: &str,
         message: &[u8],
         metadata: Vec<(&str, &[u8])>,
         timeout: Millis,
@@ -169,7 +177,7 @@ impl Plugin {
         let token = hostcalls::dispatch_grpc_call(
             &self.service,
             SERVICE,
-            "Wake",
+            method,
             metadata,
             Some(message),
             timeout,
@@ -187,11 +195,18 @@ impl Plugin {
         let Some(caller) = self.calls.borrow_mut().remove(&token) else { return };
         let body =
             (status == 0).then(|| hostcalls::get_buffer(BufferType::GrpcReceiveBuffer, 0, size));
-        let answer = match body {
-            Some(Ok(Some(bytes))) => Answer::decode(&bytes),
-            _ => Answer::Lost,
-        };
-        match (caller, answer) {
+        let body = body.and_then(|body| body.ok().flatten());
+        if body.is_some() {
+            self.obstacles.borrow_mut().note_answer(abi::now());
+        }
+        let body = body.unwrap_or_default();
+        match (caller, Answer::decode(&body)) {
+            (Caller::Peek(actor), _) => {
+                let response = PeekResponse::decode(&*body).unwrap_or_default();
+                if let Some(reason) = Reason::from_name(&response.reason) {
+                    self.obstacles.borrow_mut().note(&actor, reason, abi::now());
+                }
+            }
             (Caller::Request(held), answer) => held.on_answer(self, answer),
             (Caller::Refresh { actor, called }, Answer::Route { address, valid, .. }) => {
                 let target = Rc::new(Target::new(&actor, address));
@@ -217,8 +232,13 @@ impl Plugin {
     pub fn on_tick(&self) {
         let now = abi::now();
         self.send_refreshes(now);
+        self.send_peeks(now);
         let counted = self.counters.flush();
-        if !counted && self.sleepers.borrow().is_empty() && self.refresh_queue.borrow().is_empty() {
+        if !counted
+            && self.peeks.borrow().is_empty()
+            && self.sleepers.borrow().is_empty()
+            && self.refresh_queue.borrow().is_empty()
+        {
             self.ticking.set(false);
             let _ = hostcalls::set_tick_period(Duration::ZERO);
             return;
@@ -227,6 +247,23 @@ impl Plugin {
         let later = self.sleepers.borrow_mut().split_off(&(now + 1, 0));
         for held in self.sleepers.replace(later).into_values() {
             held.on_time(self);
+        }
+    }
+
+    fn send_peeks(&self, now: Millis) {
+        let mut sent = 0;
+        while sent < REFRESHES_PER_TICK {
+            let mut peeks = self.peeks.borrow_mut();
+            let Some(due) = peeks.first_entry().filter(|first| first.key().0 <= now) else {
+                return;
+            };
+            let actor = due.remove();
+            drop(peeks);
+            if self.obstacles.borrow_mut().should_peek(&actor, now) {
+                let message = PeekRequest { actor: actor.as_str().to_owned() }.encode_to_vec();
+                self.call("Peek", &message, Vec::new(), PEEK_TIMEOUT, Caller::Peek(actor));
+                sent += 1;
+            }
         }
     }
 
@@ -239,7 +276,7 @@ impl Plugin {
                 ..WakeRequest::default()
             };
             let caller = Caller::Refresh { actor, called: now };
-            self.call(&message.encode_to_vec(), Vec::new(), REFRESH_TIMEOUT, caller);
+            self.call("Wake", &message.encode_to_vec(), Vec::new(), REFRESH_TIMEOUT, caller);
             self.count(|counters| &counters.refreshes);
         }
     }

@@ -5,7 +5,10 @@ use rouse_proto::{
 };
 
 use super::*;
-use crate::wait::{Answer, Step, Wait};
+use crate::{
+    obstacles::{Obstacles, peek_time},
+    wait::{Answer, Step, Wait},
+};
 
 fn decode(outcome: Outcome) -> Answer {
     Answer::decode(&WakeResponse { outcome: Some(outcome) }.encode_to_vec())
@@ -30,11 +33,14 @@ fn the_first_lost_call_is_sent_again_at_once_and_the_promise_counts_from_then() 
     let ((mut wait, step), rng) =
         (Wait::start(request_holding(2000), NOW), &mut fastrand::Rng::with_seed(0));
     assert_eq!(step, Step::Call { timeout: 2000 });
-    assert_eq!(wait.on_answer(Answer::Lost, NOW + 500, rng), Step::Call { timeout: 1500 });
+    assert_eq!(
+        wait.on_answer(Answer::Lost, NOW + 500, &mut Obstacles::default(), rng),
+        Step::Call { timeout: 1500 }
+    );
 
     let route = Answer::Route { address: "a".into(), valid: 300, waited: false };
     let release = Step::Release { address: "a".into(), valid_until: NOW + 800, is_late: false };
-    assert_eq!(wait.on_answer(route, NOW + 700, rng), release);
+    assert_eq!(wait.on_answer(route, NOW + 700, &mut Obstacles::default(), rng), release);
 }
 
 #[case]
@@ -43,15 +49,21 @@ fn a_route_that_outlived_its_promise_is_used_only_if_the_next_agrees() {
         (Wait::start(request_holding(5000), NOW).0, &mut fastrand::Rng::with_seed(0));
     let route =
         |address: &str| Answer::Route { address: address.into(), valid: 500, waited: false };
-    assert_eq!(wait.on_answer(route("a"), NOW + 900, rng), Step::Call { timeout: 4100 });
-    assert_eq!(wait.on_answer(route("b"), NOW + 1800, rng), Step::Call { timeout: 3200 });
+    assert_eq!(
+        wait.on_answer(route("a"), NOW + 900, &mut Obstacles::default(), rng),
+        Step::Call { timeout: 4100 }
+    );
+    assert_eq!(
+        wait.on_answer(route("b"), NOW + 1800, &mut Obstacles::default(), rng),
+        Step::Call { timeout: 3200 }
+    );
     let uncached = Step::Release { address: "b".into(), valid_until: 0, is_late: true };
-    assert_eq!(wait.on_answer(route("b"), NOW + 2700, rng), uncached);
+    assert_eq!(wait.on_answer(route("b"), NOW + 2700, &mut Obstacles::default(), rng), uncached);
 }
 
 #[case]
 fn lost_calls_are_retried_until_the_requests_own_deadline_and_no_longer() {
-    for_all((1..5000u64, any::<u64>()), |(hold, seed)| {
+    for_all((102..5000u64, any::<u64>()), |(hold, seed)| {
         let (rng, deadline) = (&mut fastrand::Rng::with_seed(seed), NOW + hold);
         let ((mut wait, mut step), mut now, mut calls) =
             (Wait::start(request_holding(hold), NOW), NOW, 0);
@@ -61,7 +73,7 @@ fn lost_calls_are_retried_until_the_requests_own_deadline_and_no_longer() {
                     assert!(timeout >= 1 && now + timeout == deadline);
                     now += if rng.bool() { 0 } else { rng.u64(0..=timeout.min(100)) };
                     calls += 1;
-                    wait.on_answer(Answer::Lost, now, rng)
+                    wait.on_answer(Answer::Lost, now, &mut Obstacles::default(), rng)
                 }
                 Step::Sleep { until } => {
                     assert!(now < until && until <= deadline.min(now + 200));
@@ -86,4 +98,28 @@ fn replays_slow_down_and_then_stop() {
     for (replays, hold) in [(2, 50), (15, 60_000), (u8::MAX, 60_000)] {
         assert_eq!(first_step(replays, hold), Step::Refuse(Reason::StaleRoute));
     }
+}
+
+#[case]
+fn a_call_that_runs_out_of_time_blames_the_coordinator_only_if_none_has_answered() {
+    let ending = |hold, obstacles: &mut Obstacles| {
+        let mut wait = Wait::start(request_holding(hold), NOW).0;
+        wait.on_answer(Answer::Lost, NOW + hold, obstacles, &mut fastrand::Rng::with_seed(0))
+    };
+    let (obstacles, actor) = (&mut Obstacles::default(), request_holding(1).actor);
+    obstacles.note_answer(NOW - 1);
+    assert_eq!(ending(1000, obstacles), Step::Refuse(Reason::CoordinatorUnavailable));
+    assert_eq!(ending(5, obstacles), Step::Refuse(Reason::ResumeInProgress));
+    obstacles.note_answer(NOW + 500);
+    assert_eq!(ending(1000, obstacles), Step::Refuse(Reason::ResumeInProgress));
+    obstacles.note(&actor, Reason::ActorLocked, NOW + 500);
+    assert_eq!(ending(1000, obstacles), Step::Refuse(Reason::ActorLocked));
+}
+
+#[case]
+fn a_herd_asks_once_what_it_waits_on_and_in_time_for_the_answer() {
+    assert_eq!([400, 15_000].map(|hold| peek_time(NOW, hold) - NOW), [200, 13_000]);
+    let (mut obstacles, actor) = (Obstacles::default(), request_holding(1).actor);
+    let asked = [0, 0, 249, 250].map(|time| obstacles.should_peek(&actor, NOW + time));
+    assert_eq!(asked, [true, false, false, true]);
 }

@@ -2,12 +2,14 @@
 
 use rouse_proto::Reason;
 use rouse_tests::{
+    certs::Secrets,
     client::assert_all_served,
     platform::Reply,
     stack::{Plan, Stack},
     wait::{ms, until},
 };
-use serde_json::json;
+use serde_json::Value;
+use tokio::time::sleep;
 
 use crate::{A, B};
 
@@ -49,7 +51,81 @@ async fn a_resume_that_is_never_answered_does_not_block_an_actor_that_runs() {
 
     stack.platform.run(A);
     assert_all_served(calls, A).await;
-    assert_eq!(stack.platform.resumes(A)[0].ended, None, "the call was cancelled");
+    until("the call is cut off", async || {
+        let is_leased = stack.holder(A).await.is_some();
+        let has_ended = stack.platform.resumes(A)[0].ended.is_some();
+        // The platform hears of the cut a moment after Valkey may hear of the release.
+        assert!(
+            is_leased || has_ended || {
+                sleep(ms(500)).await;
+                stack.platform.resumes(A)[0].ended.is_some()
+            }
+        );
+        has_ended
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_short_hold_is_served_beside_a_hung_call_and_no_resume_overlaps_that_call() {
+    let stack = Plan { replicas: 1, ..Plan::default() }.start().await;
+    stack.platform.on_resume(A, Reply::Silence);
+    stack.get(A).hold(0).send().await.assert_refused(Reason::ResumeInProgress);
+    stack.platform.until_resumes(A, 1).await;
+    stack.platform.run(A);
+    stack.get(A).hold(700).send().await.assert_served_by(A);
+    assert_eq!(stack.replicas[0].status().await["resumes"][0]["actor"], A);
+
+    stack.platform.suspend(A).await;
+    stack.platform.on_resume(A, Reply::Normal);
+    stack.get(A).send().await.assert_served_by(A);
+    let [hung, next] = &stack.platform.resumes(A)[..] else { panic!("two calls") };
+    assert!(hung.ended.is_some_and(|ended| ended <= next.started), "{hung:?} {next:?}");
+}
+
+#[tokio::test]
+async fn an_error_counts_at_once_although_its_body_never_ends() {
+    let stack = Plan { replicas: 1, ..Plan::default() }.start().await;
+    stack.platform.on_resume(A, Reply::Endless(409));
+    let held = stack.get(A).start();
+    stack.replicas[0].process.logs(&["resume failed", "409", "it goes on"]).await;
+    stack.platform.on_resume(A, Reply::Normal);
+    assert_all_served([held], A).await;
+
+    stack.platform.script(B, |script| script.lookup = Reply::Endless(404));
+    stack.get(B).send().await.assert_refused(Reason::ActorNotFound);
+}
+
+#[tokio::test]
+async fn a_challenge_to_rouses_own_token_is_not_blamed_on_the_actor() {
+    let files = Secrets::default();
+    let token = format!("--backend-token-file={}", files.put("token", "expired"));
+    let stack = Plan { replicas: 1, serve: &[&token], ..Plan::default() }.start().await;
+    stack
+        .platform
+        .script(A, |script| script.lookup = Reply::With(401, "www-authenticate", "Bearer"));
+    stack.get(A).hold(500).send().await.assert_refused(Reason::BackendUnavailable);
+    stack.replicas[0].process.logs(&["Rouse's own token", "--backend-token-file"]).await;
+
+    stack.platform.script(B, |script| script.lookup = Reply::Status(401, ""));
+    stack.get(B).send().await.assert_refused(Reason::ActorDenied);
+}
+
+#[tokio::test]
+async fn the_time_until_ready_is_logged_and_measured_apart_from_the_call() {
+    let stack =
+        Plan { replicas: 1, serve: &["--log-format=json"], ..Plan::default() }.start().await;
+    stack
+        .platform
+        .script(A, |script| (script.resume_time, script.listen_delay) = (ms(200), ms(1500)));
+    stack.get(A).send().await.assert_served_by(A);
+
+    let replica = &stack.replicas[0];
+    let line: Value =
+        serde_json::from_str(&replica.process.logs(&[r#""ready""#, A]).await).unwrap();
+    assert!(line["took_ms"].as_u64() >= Some(1700), "{line}");
+    let ready = replica.metric("rouse_ready_seconds_sum").await;
+    assert!(ready >= replica.metric("rouse_resume_seconds_sum").await + 1.0, "{ready}");
 }
 
 #[tokio::test]
@@ -60,15 +136,6 @@ async fn a_resume_that_is_never_answered_is_tried_again_after_the_resume_timeout
     stack.platform.until_resumes(A, 1).await;
     stack.platform.on_resume(A, Reply::Normal);
     assert_all_served([held], A).await;
-}
-
-#[tokio::test]
-async fn a_host_name_from_the_backend_is_resolved() {
-    let stack = Stack::start().await;
-    let address = format!("localhost:{}", stack.platform.run(A).address.port());
-    let reply = Reply::Body(json!({"address": address, "unknown": []}).to_string());
-    stack.platform.script(A, |script| script.lookup = reply);
-    stack.get(A).send().await.assert_served_by(A);
 }
 
 #[tokio::test]

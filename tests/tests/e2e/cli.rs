@@ -10,7 +10,13 @@ use rouse_tests::{
     replica::Replica,
 };
 
-use crate::{A, B};
+use serde_json::Value;
+
+use crate::{A, B, C};
+
+fn json_of(finished: &Finished) -> Value {
+    serde_json::from_str(&finished.stdout).unwrap()
+}
 
 pub async fn run_rouse(words: &[&str]) -> Finished {
     let mut command = rouse(words[0]);
@@ -18,7 +24,7 @@ pub async fn run_rouse(words: &[&str]) -> Finished {
     run(command).await
 }
 
-async fn assert_stops(words: &[&str], named: &[&str]) {
+pub async fn assert_stops(words: &[&str], named: &[&str]) {
     let finished = run_rouse(words).await;
     assert!(!finished.succeeded && finished.stdout.is_empty(), "{words:?}: {}", finished.stdout);
     for word in named {
@@ -120,6 +126,13 @@ async fn the_manual_has_every_flag_and_every_reason() {
 }
 
 #[tokio::test]
+async fn the_envoy_config_is_the_same_as_json() {
+    let words = ["envoy-config", "--wasm=/filter.wasm", "--skip-file-checks", "--access-log=/log"];
+    let yaml: Value = serde_norway::from_str(&run_rouse(&words).await.stdout).unwrap();
+    assert_eq!(json_of(&run_rouse(&[&words[..], &["--json"]].concat()).await), yaml);
+}
+
+#[tokio::test]
 async fn version_and_completions() {
     let version = run_rouse(&["--version"]).await.stdout;
     assert_eq!(version.trim(), concat!("rouse ", env!("CARGO_PKG_VERSION")));
@@ -142,6 +155,14 @@ async fn wake_wakes_an_actor_or_says_why_not() {
 
     platform.on_resume(B, Reply::LOCKED);
     assert_stops(&["wake", B, &coordinator, "--hold=500ms"], &["actor_locked"]).await;
+    let refused = run_rouse(&["wake", B, &coordinator, "--hold=500ms", "--json"]).await;
+    assert_eq!((refused.succeeded, &json_of(&refused)["reason"]), (false, &"actor_locked".into()));
+    let running = json_of(&run_rouse(&["wake", A, &coordinator, "--json"]).await);
+    assert_eq!(running["address"], platform.host(A).unwrap().address.to_string());
+
+    platform.on_resume(C, Reply::Stall);
+    assert_stops(&["wake", C, &coordinator, "--hold=1ms"], &["resume_in_progress"]).await;
+    platform.until_resumes(C, 1).await;
     assert_stops(&["wake", "a/b/c", &coordinator], &["space/name"]).await;
     let nobody = Port::free().to_string();
     assert_stops(&["wake", A, "--coordinator", &nobody], &["--coordinator", "refused"]).await;

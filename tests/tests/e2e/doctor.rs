@@ -8,7 +8,7 @@ use rouse_tests::{
 
 use crate::{A, cli::run_rouse, store_faults::add_user};
 
-async fn assert_finds(flags: &[&str], advice: &[&str]) {
+pub async fn assert_finds(flags: &[&str], advice: &[&str]) {
     let finished = run_rouse(&[&["doctor"], flags].concat()).await;
     let is_it =
         |line: &str| line.starts_with("FAIL") && advice.iter().all(|word| line.contains(word));
@@ -89,4 +89,17 @@ async fn a_backend_that_breaks_the_api_is_told_what_to_change() {
 
     platform.kill().await;
     assert_finds(&flags, &["refused", "--backend"]).await;
+}
+
+#[tokio::test]
+async fn the_findings_come_as_json_too() {
+    let platform = Platform::start();
+    let flags = ["doctor", "--json", "--backend", &platform.url()];
+    for is_sound in [true, false] {
+        let finished = run_rouse(&flags).await;
+        let report: serde_json::Value = serde_json::from_str(&finished.stdout).unwrap();
+        assert_eq!((finished.succeeded, &report["ok"]), (is_sound, &is_sound.into()));
+        assert_eq!(report["checks"][0]["problem"].is_null(), is_sound, "{report}");
+        platform.script_all(|script| script.lookup = Reply::Status(500, ""));
+    }
 }

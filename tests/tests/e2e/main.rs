@@ -1,5 +1,6 @@
 //! Rouse as its users run it: the built binary and module, real Envoy and real Valkey.
 
+mod addresses;
 mod backend_faults;
 mod cli;
 mod coordinator_faults;
@@ -8,7 +9,9 @@ mod holding;
 mod late_replies;
 mod limits;
 mod monitoring;
+mod overload;
 mod own_envoy;
+mod pasted_settings;
 mod protocols;
 mod refusals;
 mod requests;
@@ -19,6 +22,7 @@ mod substrate;
 mod substrate_wire;
 mod tls;
 mod tracing;
+mod unfit_stores;
 mod warm_routes;
 
 const A: &str = "demo/a";

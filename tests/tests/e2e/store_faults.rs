@@ -13,17 +13,8 @@ use tokio::time::sleep;
 
 use crate::{A, B, C};
 
-/// The rules that the manual gives, as words.
-pub fn documented_acl() -> Vec<&'static str> {
-    let manual = include_str!("../../../docs/security.md");
-    let (_, rules) = manual.split_once("ACL SETUSER rouse on >PASSWORD").unwrap();
-    rules.split("```").next().unwrap().split_whitespace().collect()
-}
-
 pub async fn add_user(valkey: &Valkey, extra_rules: &[&str]) -> String {
-    let user = ["ACL", "SETUSER", "rouse", "reset", "on", ">s3cr3t/pass"];
-    valkey.ask::<()>(&[&user, &documented_acl()[..], extra_rules].concat()).await;
-    format!("valkey://rouse:s3cr3t%2Fpass@{}", valkey.port)
+    valkey.add_user(include_str!("../../../docs/security.md"), extra_rules).await
 }
 
 #[tokio::test]

@@ -9,8 +9,7 @@ use rouse_tests::{
     certs::{Authority, SERVICE_NAME, Secrets},
     client::{Call, assert_all_served, host_of},
     envoy::Envoy,
-    process::rouse,
-    replica::Replica,
+    replica::{Replica, serve_with_hosts},
     server::Tls,
     stack::envoy_for,
     valkey::Valkey,
@@ -36,15 +35,11 @@ struct Cluster {
     _valkey: Valkey,
 }
 
-/// `rouse serve` in a mount namespace of its own, where one name leads to every `ateapi`.
+/// One name leads to every `ateapi`.
 fn serve_with_service_name(secrets: &Secrets) -> Command {
     let hosts: String =
         (0..REPLICAS).map(|n| format!("{} {SERVICE_NAME}\n", replica_ip(n))).collect();
-    let mut command = Command::new("unshare");
-    command.args(["--map-root-user", "--mount", "sh", "-c"]).env("RESOLV_MULTI", "on");
-    command.arg(r#"mount --bind "$0" /etc/hosts && exec "$@""#).arg(secrets.put("hosts", &hosts));
-    command.arg(rouse("serve").get_program()).arg("serve");
-    command
+    serve_with_hosts(&hosts, secrets)
 }
 
 impl Cluster {

@@ -48,7 +48,7 @@ fn the_other_versions_reply_is_never_a_route() {
     for (api, other) in [(APIS[0], APIS[1]), (APIS[1], APIS[0])] {
         for name in ["running", "suspended", "crashed"] {
             let failure = api.decode_actor(&fixture(other, name)).unwrap_err();
-            assert_eq!(failure.reason, Reason::ActorFailed);
+            assert_eq!(failure.reason(), Reason::ActorFailed);
             assert!(failure.cause.contains("--substrate-api"), "{failure}");
         }
     }

@@ -11,8 +11,10 @@ use prost::Message;
 use rouse_proto::Reason;
 use rouse_tests::{
     ateapi::grpc_response,
-    platform::Reply,
+    platform::{Platform, Reply},
     ports::Port,
+    process::rouse,
+    replica::Replica,
     server::Server,
     stack::{Plan, Stack},
     wait::{ms, until_some},
@@ -87,28 +89,51 @@ async fn the_access_log_has_the_actor_the_time_held_and_the_reason() {
     assert_eq!(lines[0]["request_id"], sent_id.to_str().unwrap());
 }
 
-#[tokio::test]
-async fn the_hold_the_lease_and_the_resume_are_exported_under_the_clients_trace() {
-    let (port, spans) = (Port::free(), Arc::new(Mutex::new(Vec::<Span>::new())));
+/// The spans that it gets, each with its resource as text.
+type Spans = Arc<Mutex<Vec<(Span, String)>>>;
+
+fn start_collector(port: &Port) -> (Server, Spans) {
+    let spans = Spans::default();
     let received = spans.clone();
-    let _collector = Server::start(port.address, None, move |request| {
+    let server = Server::start(port.address, None, move |request| {
         let received = received.clone();
         async move {
             let frame = request.into_body().collect().await.ok()?.to_bytes();
-            let export = ExportTraceServiceRequest::decode(&frame[5..]).ok()?;
-            let scopes = export.resource_spans.into_iter().flat_map(|spans| spans.scope_spans);
-            received.lock().extend(scopes.flat_map(|scope| scope.spans));
+            for batch in ExportTraceServiceRequest::decode(&frame[5..]).ok()?.resource_spans {
+                let resource = format!("{:?}", batch.resource);
+                let spans = batch.scope_spans.into_iter().flat_map(|scope| scope.spans);
+                received.lock().extend(spans.map(|span| (span, resource.clone())));
+            }
             grpc_response(Ok(Vec::new()))
         }
     });
+    (server, spans)
+}
+
+#[tokio::test]
+async fn otel_variables_say_where_traces_go_and_under_what_name() {
+    let (port, platform, mut serve) = (Port::free(), Platform::start(), rouse("serve"));
+    let (_collector, spans) = start_collector(&port);
+    serve.env("OTEL_EXPORTER_OTLP_ENDPOINT", format!("http://{port}"));
+    serve.env("OTEL_SERVICE_NAME", "front-door").env("OTEL_BSP_SCHEDULE_DELAY", "100");
+    let replica = Replica::start_as(serve, &["--backend", &platform.url()]).await;
+    replica.wake(A, 5000).await.unwrap();
+    let (_, resource) = until_some("a span comes", async || spans.lock().pop()).await;
+    assert!(resource.contains("front-door"), "{resource}");
+}
+
+#[tokio::test]
+async fn the_hold_the_lease_and_the_resume_are_exported_under_the_clients_trace() {
+    let port = Port::free();
+    let (_collector, spans) = start_collector(&port);
     let endpoint = format!("--otlp-endpoint=http://{port}");
     let stack = Plan { replicas: 1, serve: &[&endpoint], ..Plan::default() }.start().await;
     stack.get(A).header("traceparent", traceparent()).send().await.assert_served_by(A);
 
     let mut parent = PARENT.to_owned();
     for name in ["hold", "lease", "resume"] {
-        let find = async || spans.lock().iter().find(|span| span.name == name).cloned();
-        let span = until_some(&format!("{name} is exported"), find).await;
+        let find = async || spans.lock().iter().find(|(span, _)| span.name == name).cloned();
+        let (span, _) = until_some(&format!("{name} is exported"), find).await;
         assert_eq!((hex(&span.trace_id), hex(&span.parent_span_id)), (TRACE.into(), parent));
         parent = hex(&span.span_id);
     }

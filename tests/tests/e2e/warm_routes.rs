@@ -27,47 +27,46 @@ async fn a_route_is_cached_only_with_a_promise() {
 #[tokio::test]
 async fn a_busy_route_is_refreshed_before_it_expires() {
     let stack = Stack::start().await;
-    stack.platform.script(A, |script| script.route_ttl_ms = 1500);
+    stack.platform.script(A, |script| script.route_ttl_ms = 8000);
     stack.platform.run(A);
-    let mut sent = 0;
-    let start = Instant::now();
-    while start.elapsed() < ms(4000) {
+    let (start, mut sent) = (Instant::now(), 0);
+    until("it has been refreshed twice", async || {
         stack.get(A).send().await.assert_served_by(A);
         sent += 1;
-        sleep(ms(10)).await;
-    }
+        stack.platform.lookups(A) == 3
+    })
+    .await;
     stack.envoy.until_stat("wasmcustom.rouse.filter.requests.cached", sent - 1).await;
-    assert!((3..=7).contains(&stack.platform.lookups(A)), "{}", stack.platform.lookups(A));
+    assert!(start.elapsed() > ms(7000), "each refresh comes in the later half of a life");
 }
 
 #[tokio::test]
 async fn a_refresh_wakes_nothing() {
-    let stack = Stack::start().await;
-    stack.platform.script(A, |script| script.route_ttl_ms = 4000);
+    let stack = Plan { replicas: 1, ..Plan::default() }.start().await;
+    stack.platform.script(A, |script| script.route_ttl_ms = 8000);
     stack.platform.run(A);
     stack.get(A).send().await.assert_served_by(A);
     stack.platform.script(A, |script| script.lookup = Reply::Body(r#"{"address":null}"#.into()));
-    sleep(ms(3100)).await;
+    stack.get(A).send().await.assert_served_by(A);
+    // Three quarters of its life, by when the next use asks for a refresh.
+    sleep(ms(6000)).await;
     stack.get(A).send().await.assert_served_by(A);
 
     let asleep = "rouse_wakes_total{outcome=\"refused\",reason=\"actor_asleep\"}";
-    until("the refresh is answered", async || {
-        stack.replicas[0].metric(asleep).await + stack.replicas[1].metric(asleep).await == 1.0
-    })
-    .await;
+    stack.replicas[0].until_metric(asleep, 1).await;
     assert!(stack.platform.resumes(A).is_empty());
 }
 
 #[tokio::test]
 async fn cached_routes_outlast_the_coordinators_but_not_the_promise() {
     let mut stack = Stack::start().await;
-    stack.platform.script(A, |script| script.route_ttl_ms = 3000);
+    stack.platform.script(A, |script| script.route_ttl_ms = 8000);
     stack.platform.run(A);
     stack.get(A).send().await.assert_served_by(A);
-    let promise_ends = Instant::now() + ms(3000);
+    let promise_ends = Instant::now() + ms(8000);
     stack.replicas.iter_mut().for_each(|replica| replica.process.kill());
 
-    for early in [2900, 700] {
+    for early in [8000, 2000] {
         sleep_until(promise_ends - ms(early)).await;
         stack.get(A).hold(200).send().await.assert_served_by(A);
     }
@@ -77,17 +76,19 @@ async fn cached_routes_outlast_the_coordinators_but_not_the_promise() {
 
 #[tokio::test]
 async fn a_slow_answer_uses_up_its_own_promise() {
-    let stack = Plan { replicas: 1, ..Plan::default() }.start().await;
-    stack.platform.script(A, |script| (script.route_ttl_ms, script.lookup) = (500, Reply::Stall));
+    let serve = &["--lookup-timeout=10s"];
+    let stack = Plan { replicas: 1, serve, ..Plan::default() }.start().await;
+    stack.platform.script(A, |script| (script.route_ttl_ms, script.lookup_time) = (5000, ms(3000)));
     stack.platform.run(A);
     let slow = stack.get(A).start();
-    sleep(ms(700)).await;
-    stack.platform.script(A, |script| script.lookup = Reply::Normal);
+    until("it is asked", async || stack.platform.lookups(A) == 1).await;
+    let promise_ends = Instant::now() + ms(5000);
     slow.await.unwrap().assert_served_by(A);
 
-    let lookups = stack.platform.lookups(A);
+    stack.platform.script(A, |script| script.lookup_time = ms(0));
+    sleep_until(promise_ends).await;
     stack.get(A).send().await.assert_served_by(A);
-    assert_eq!(stack.platform.lookups(A), lookups + 1);
+    stack.envoy.until_stat("wasmcustom.rouse.filter.requests.looked_up", 2).await;
 }
 
 #[tokio::test]

@@ -4,10 +4,9 @@
 use std::{fmt, net::IpAddr};
 
 use prost::Message;
-use rouse_proto::Reason;
+use rouse_core::backend::{Failure, Fault};
 
 use super::wire;
-use crate::backend::Failure;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Api {
@@ -41,10 +40,10 @@ impl Api {
     }
 
     /// What FAILED_PRECONDITION means for an actor that is not stopping.
-    pub(super) fn failed_precondition(self) -> Reason {
+    pub(super) fn failed_precondition(self) -> Fault {
         match self {
-            Self::V2026_07 => Reason::NoCapacity,
-            Self::V2026_08 => Reason::ActorFailed,
+            Self::V2026_07 => Fault::Full,
+            Self::V2026_08 => Fault::Broken,
         }
     }
 
@@ -79,7 +78,7 @@ impl Api {
     pub(super) fn misfit(self, what: impl fmt::Display) -> Failure {
         let fix = "set it to the version that ateapi runs";
         Failure::new(
-            Reason::ActorFailed,
+            Fault::Broken,
             format!("the reply does not fit --substrate-api {self}; {fix} ({what})"),
         )
     }

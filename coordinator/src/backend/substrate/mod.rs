@@ -11,13 +11,17 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use prost::Message;
-use rouse_proto::{ActorId, Reason};
+use rouse_core::{
+    Trace,
+    backend::{Backend, Failure, Fault, Route},
+};
+use rouse_proto::ActorId;
 use tonic::{Code, Status};
 
 pub use self::api::{Api, State};
 use self::replicas::{Call, Replicas};
-use super::{Backend, Failure, Route, credentials::Credentials};
-use crate::{net::HostPort, telemetry::Trace};
+use super::credentials::Credentials;
+use crate::net::HostPort;
 
 const GET_ACTOR: &str = "/ateapi.Control/GetActor";
 const RESUME_ACTOR: &str = "/ateapi.Control/ResumeActor";
@@ -62,10 +66,7 @@ impl SubstrateBackend {
     /// Takes no lock, so it works while a crashed ateapi's lock is stuck.
     async fn state(&self, actor: &ActorId, trace: &Trace) -> Result<State, Failure> {
         if actor.space().is_none() {
-            return Err(Failure::new(
-                Reason::InvalidActor,
-                "a Substrate actor is named atespace/name",
-            ));
+            return Err(Failure::new(Fault::BadName, "a Substrate actor is named atespace/name"));
         }
         let reply = self
             .replicas
@@ -78,34 +79,32 @@ impl SubstrateBackend {
     fn route(&self, state: State) -> Result<Option<Route>, Failure> {
         match state {
             State::Running(ip) => {
-                let address = SocketAddr::new(ip, self.workers.port);
+                let address = SocketAddr::new(ip.to_canonical(), self.workers.port);
                 Ok(Some(Route { address, ttl: self.workers.route_ttl }))
             }
             State::Stopped | State::Stopping => Ok(None),
             State::Broken(state) => {
-                Err(Failure::new(Reason::ActorFailed, format!("the actor is {state}")))
+                Err(Failure::new(Fault::Broken, format!("the actor is {state}")))
             }
         }
     }
 
     fn failure(&self, status: &Status) -> Failure {
-        let (reason, hint) = match status.code() {
-            Code::NotFound => (Reason::ActorNotFound, ""),
-            Code::PermissionDenied => (Reason::ActorDenied, ""),
+        let (fault, hint) = match status.code() {
+            Code::NotFound => (Fault::NotFound, ""),
+            Code::PermissionDenied => (Fault::Denied, ""),
             Code::Unauthenticated => (
-                Reason::BackendUnavailable,
+                Fault::Unavailable,
                 "ateapi rejected Rouse's credentials; check --backend-token-file and --backend-cert. ",
             ),
-            Code::Aborted => (Reason::ActorLocked, ""),
+            Code::Aborted => (Fault::Locked, ""),
             Code::FailedPrecondition => (self.api.failed_precondition(), ""),
-            Code::ResourceExhausted => (Reason::NoCapacity, ""),
-            Code::Unavailable | Code::DeadlineExceeded | Code::Internal => {
-                (Reason::BackendUnavailable, "")
-            }
+            Code::ResourceExhausted => (Fault::Full, ""),
+            Code::Unavailable | Code::DeadlineExceeded | Code::Internal => (Fault::Unavailable, ""),
             Code::Unimplemented => return self.api.misfit(status.message()),
-            _ => (Reason::ActorFailed, ""),
+            _ => (Fault::Broken, ""),
         };
-        Failure::new(reason, format!("{hint}{:?}: {}", status.code(), status.message()))
+        Failure::new(fault, format!("{hint}{:?}: {}", status.code(), status.message()))
     }
 
     /// ateapi gives FAILED_PRECONDITION for several things, and only the actor's state tells which.
@@ -119,9 +118,7 @@ impl SubstrateBackend {
         let failure = self.failure(status);
         match self.route(state)? {
             Some(route) => Ok(route),
-            None if state == State::Stopping => {
-                Err(Failure { reason: Reason::ActorLocked, ..failure })
-            }
+            None if state == State::Stopping => Err(Failure::new(Fault::Locked, failure.cause)),
             None => Err(failure),
         }
     }
@@ -137,7 +134,7 @@ impl Backend for SubstrateBackend {
     async fn resume(&self, actor: &ActorId, _: u64, trace: &Trace) -> Result<Route, Failure> {
         match self.replicas.write(&self.call(RESUME_ACTOR, actor, trace)).await {
             Ok(reply) => self.route(self.api.decode_resumed(&reply)?)?.ok_or_else(|| {
-                Failure::new(Reason::ResumeInProgress, "ResumeActor returned before the actor ran")
+                Failure::new(Fault::Starting, "ResumeActor returned before the actor ran")
             }),
             Err(status) if status.code() == Code::FailedPrecondition => {
                 self.explain(&status, actor, trace).await

@@ -1,14 +1,27 @@
-//! `make chaos`: what each fault costs, and then a long run of seeded faults under load.
+//! `make chaos`: what each fault and each overload costs, and then a long run of seeded faults under load.
 
 mod costs;
+mod overload;
 mod soak;
 
 use std::{process::ExitCode, time::Duration};
 
-use clap::Parser;
+use clap::{Parser, ValueEnum};
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Part {
+    /// Each fault by itself
+    Costs,
+    /// A backend that is paused or flooded, and bad tenants
+    Overload,
+    /// Seeded faults under load
+    Soak,
+}
 
 #[derive(Parser)]
 struct Flags {
+    /// [default: all of them]
+    parts: Vec<Part>,
     /// Decides the faults and the load [default: a random one]
     #[arg(long)]
     seed: Option<u64>,
@@ -27,9 +40,15 @@ async fn main() -> ExitCode {
     println!("Seed {seed}\n");
     let mut rng = fastrand::Rng::with_seed(seed);
     let mut problems = 0;
-    if flags.trials > 0 {
+    let wants = |part| flags.parts.is_empty() || flags.parts.contains(&part);
+    if wants(Part::Costs) && flags.trials > 0 {
         problems += costs::measure(flags.trials, &mut rng.fork()).await;
     }
-    problems += soak::run(flags.duration, &mut rng).await;
+    if wants(Part::Overload) {
+        problems += overload::measure().await;
+    }
+    if wants(Part::Soak) {
+        problems += soak::run(flags.duration, &mut rng).await;
+    }
     if problems == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

@@ -1,0 +1,122 @@
+//! The platform that runs the actors.
+
+use std::{net::SocketAddr, time::Duration};
+
+use async_trait::async_trait;
+use rouse_proto::{ActorId, Reason};
+
+use crate::wake::Trace;
+
+const LONGEST_CAUSE: usize = 400;
+/// So that a slip in a backend cannot shut an actor out for days.
+const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(300);
+
+/// The caller bounds each call's time.
+#[async_trait]
+pub trait Backend: Send + Sync {
+    /// Takes no lock and wakes nothing. `None` if the actor is not running.
+    async fn lookup(&self, actor: &ActorId, trace: &Trace) -> Result<Option<Route>, Failure>;
+
+    /// Returns once the actor runs. Idempotent.
+    async fn resume(&self, actor: &ActorId, token: u64, trace: &Trace) -> Result<Route, Failure>;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Route {
+    pub address: SocketAddr,
+    /// For this long the address serves this actor or turns requests away unread.
+    pub ttl: Duration,
+}
+
+/// The kinds of thing that can go wrong with a call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    /// No actor of this backend could have such a name.
+    BadName,
+    NotFound,
+    Denied,
+    /// The actor cannot start, or the reply makes no sense.
+    Broken,
+    /// The call returned before the actor ran.
+    Starting,
+    Locked,
+    Full,
+    Unavailable,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Retry {
+    Never,
+    /// With backoff.
+    Soon,
+    After(Duration),
+}
+
+/// Clients see only the reason. The cause is for operators.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{}: {cause}", self.reason())]
+pub struct Failure {
+    pub fault: Fault,
+    pub cause: String,
+    retry_after: Option<Duration>,
+}
+
+impl Failure {
+    pub fn new(fault: Fault, cause: impl AsRef<str>) -> Self {
+        let cause = cause.as_ref().chars().take(LONGEST_CAUSE).collect();
+        Self { fault, cause, retry_after: None }
+    }
+
+    pub fn unavailable(cause: impl AsRef<str>) -> Self {
+        Self::new(Fault::Unavailable, cause)
+    }
+
+    /// With the time that the backend asked to be left alone for.
+    pub fn retry_after(self, time: Option<Duration>) -> Self {
+        Self { retry_after: time.map(|time| time.min(LONGEST_RETRY_AFTER)), ..self }
+    }
+
+    pub fn retry(&self) -> Retry {
+        match self.fault {
+            Fault::BadName | Fault::NotFound | Fault::Denied | Fault::Broken => Retry::Never,
+            Fault::Locked | Fault::Full => self.retry_after.map_or(Retry::Soon, Retry::After),
+            Fault::Starting | Fault::Unavailable => Retry::Soon,
+        }
+    }
+
+    pub fn reason(&self) -> Reason {
+        match self.fault {
+            Fault::BadName => Reason::InvalidActor,
+            Fault::NotFound => Reason::ActorNotFound,
+            Fault::Denied => Reason::ActorDenied,
+            Fault::Broken => Reason::ActorFailed,
+            Fault::Starting => Reason::ResumeInProgress,
+            Fault::Locked => Reason::ActorLocked,
+            Fault::Full => Reason::NoCapacity,
+            Fault::Unavailable => Reason::BackendUnavailable,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Fault::*, *};
+
+    #[test]
+    fn only_what_is_retried_is_told_to_clients_at_their_deadline() {
+        for fault in [BadName, NotFound, Denied, Broken, Starting, Locked, Full, Unavailable] {
+            let failure = Failure::new(fault, "");
+            assert_eq!(failure.retry() != Retry::Never, failure.reason().is_transient());
+        }
+    }
+
+    #[test]
+    fn only_a_locked_or_full_backend_sets_the_time_of_a_retry_and_within_a_bound() {
+        let retry = |fault, seconds| {
+            Failure::new(fault, "").retry_after(Some(Duration::from_secs(seconds))).retry()
+        };
+        assert_eq!(retry(Locked, 7), Retry::After(Duration::from_secs(7)));
+        assert_eq!(retry(Full, u64::MAX), Retry::After(Duration::from_secs(300)));
+        assert_eq!([retry(Unavailable, 7), retry(Broken, 7)], [Retry::Soon, Retry::Never]);
+    }
+}

@@ -1,0 +1,217 @@
+//! How many lookups a backend should have at once. Past what it can work on together, more of
+//! them only queue there, where nothing is fair and nothing can be taken back. That queue shows
+//! as latency.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+/// Low, because every replica has as many.
+const LEAST: usize = 2;
+const FIRST: usize = 32;
+const MOST: usize = 1024;
+/// Latency that says nothing about a queue: scheduling, and the network's jitter.
+const NOISE: Duration = Duration::from_millis(5);
+/// While calls queue, a review does not wait longer than this for more answers.
+const LONGEST_WINDOW: Duration = Duration::from_millis(250);
+/// Long enough for the calls that other replicas sent before they cut down to be worked off.
+const DRAIN_TIME: Duration = Duration::from_secs(1);
+
+pub struct AdaptiveLimit {
+    limit: usize,
+    /// What it was when latency was last in order.
+    last_good_limit: usize,
+    has_just_grown: bool,
+    last_change: Instant,
+    /// The latency with no queue, as far as it is known.
+    base: Option<Duration>,
+    /// It never grows while lookups take longer than this.
+    ceiling: Duration,
+    window: Window,
+}
+
+/// The answers to lookups that were sent since the limit was last reviewed.
+struct Window {
+    opened: Instant,
+    answers: u32,
+    total_latency: Duration,
+    had_queue: bool,
+    refusals: u32,
+}
+
+impl Window {
+    fn open() -> Self {
+        Self {
+            opened: Instant::now(),
+            answers: 0,
+            total_latency: Duration::ZERO,
+            had_queue: false,
+            refusals: 0,
+        }
+    }
+}
+
+impl AdaptiveLimit {
+    pub fn new(ceiling: Duration) -> Self {
+        Self {
+            limit: FIRST,
+            last_good_limit: FIRST,
+            has_just_grown: false,
+            last_change: Instant::now(),
+            base: None,
+            ceiling,
+            window: Window::open(),
+        }
+    }
+
+    pub fn get(&self) -> usize {
+        self.limit
+    }
+
+    /// The longest that a lookup takes before the limit is cut.
+    pub fn tolerated_latency(&self) -> Duration {
+        2 * self.base.unwrap_or_default() + 3 * NOISE
+    }
+
+    /// Returns the limit if it has changed.
+    pub fn on_answer(
+        &mut self,
+        sent: Instant,
+        had_to_queue: bool,
+        is_refusal: bool,
+    ) -> Option<usize> {
+        if sent < self.window.opened {
+            return None;
+        }
+        self.window.answers += 1;
+        self.window.refusals += u32::from(is_refusal);
+        self.window.total_latency += sent.elapsed();
+        self.window.had_queue |= had_to_queue;
+        let is_urgent = self.window.had_queue && self.window.opened.elapsed() >= LONGEST_WINDOW;
+        if !is_urgent && (self.window.answers as usize) < (self.limit / 2).clamp(8, 64) {
+            return None;
+        }
+        let window = std::mem::replace(&mut self.window, Window::open());
+        let latency = window.total_latency / window.answers;
+        // A backend may turn a name down far faster than it can find one.
+        if window.refusals == 0 || self.base.is_none() {
+            self.base = Some(self.base.unwrap_or(self.ceiling).min(latency));
+        }
+        let limit = self.review(latency, window.had_queue);
+        let limit = limit.clamp(LEAST, MOST);
+        self.has_just_grown = limit > self.limit;
+        if limit == self.limit {
+            return None;
+        }
+        (self.limit, self.last_change) = (limit, Instant::now());
+        Some(limit)
+    }
+
+    /// It grows only until a queue just begins, takes back its own overshoot, and tolerates a
+    /// longer queue than it would make. Otherwise replicas that disagree about the base would
+    /// squeeze each other, and drive it up without end.
+    fn review(&mut self, latency: Duration, had_queue: bool) -> usize {
+        let base = self.base.unwrap_or(latency);
+        let room = (base.mul_f64(1.2) + NOISE).div_duration_f64(latency);
+        let times = |factor: f64| (self.limit as f64 * factor).ceil() as usize;
+        if latency > self.tolerated_latency() {
+            if self.limit > LEAST || self.last_change.elapsed() < DRAIN_TIME {
+                return times(room).min(self.limit - 1);
+            }
+            // With so few calls for so long, there is no queue: the backend has become slower.
+            self.base = Some(latency.min(self.ceiling));
+            return self.last_good_limit;
+        }
+        if room < 1.0 && self.has_just_grown {
+            return times(room);
+        }
+        self.last_good_limit = self.limit;
+        if room < 1.0 || latency > self.ceiling {
+            self.limit
+        } else if !had_queue {
+            // Back to where a few calls that hang leave room for the rest.
+            times(2.0).min(FIRST).max(self.limit)
+        } else if latency <= base.mul_f64(1.1) {
+            times(4.0)
+        } else {
+            times(room.min(2.0))
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::ms;
+
+    /// Keeps the limit full for some round trips, at a backend with so many threads.
+    async fn saturate(limit: &mut AdaptiveLimit, threads: usize, service_ms: u64, trips: usize) {
+        for _ in 0..trips {
+            let (calls, sent) = (limit.get(), Instant::now());
+            tokio::time::advance(ms(service_ms * calls.max(threads) as u64 / threads as u64)).await;
+            (0..calls).for_each(|_| _ = limit.on_answer(sent, true, false));
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn it_settles_a_little_above_what_the_backend_can_work_on() {
+        for threads in [4, 20, 200] {
+            let mut limit = AdaptiveLimit::new(ms(2000));
+            let sent = Instant::now();
+            tokio::time::advance(ms(20)).await;
+            (0..16).for_each(|_| _ = limit.on_answer(sent, false, false));
+            assert_eq!(limit.get(), FIRST, "it grows only when it is in the way");
+            saturate(&mut limit, threads, 20, 5).await;
+            for _ in 0..50 {
+                saturate(&mut limit, threads, 20, 1).await;
+                assert!((threads..=3 * threads).contains(&limit.get()), "{}", limit.get());
+            }
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_backend_that_becomes_slow_but_has_room_soon_gets_many_calls_again() {
+        let mut limit = AdaptiveLimit::new(ms(2000));
+        saturate(&mut limit, 10, 1, 20).await;
+        saturate(&mut limit, 10_000, 1500, 6).await;
+        assert!(limit.get() >= 500, "{}", limit.get());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn replicas_that_start_during_an_overload_do_not_drive_the_queue_up_without_end() {
+        let mut limits = vec![AdaptiveLimit::new(ms(2000))];
+        let (threads, service_ms, mut totals) = (40, 20, Vec::new());
+        for trip in 1..3000 {
+            let (calls, sent) =
+                (limits.iter().map(AdaptiveLimit::get).sum::<usize>(), Instant::now());
+            tokio::time::advance(ms(service_ms * calls.max(threads) as u64 / threads as u64)).await;
+            for limit in &mut limits {
+                (0..limit.get()).for_each(|_| _ = limit.on_answer(sent, true, false));
+            }
+            if trip % 200 == 0 && limits.len() < 3 {
+                limits.push(AdaptiveLimit::new(ms(2000)));
+            }
+            totals.push(calls);
+        }
+        let [earlier, later] = [500..1000, 1000..2999].map(|trips| totals[trips].iter().max());
+        assert!(later <= earlier && later < Some(&MOST), "{earlier:?} {later:?}");
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn quick_refusals_do_not_make_real_lookups_look_slow() {
+        let mut limit = AdaptiveLimit::new(ms(2000));
+        saturate(&mut limit, 100, 50, 10).await;
+        let sent = Instant::now();
+        tokio::time::advance(ms(1)).await;
+        (0..100).for_each(|_| _ = limit.on_answer(sent, false, true));
+        saturate(&mut limit, 100, 50, 1).await;
+        assert!(limit.get() >= 100, "{}", limit.get());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn it_does_not_grow_while_lookups_are_overdue() {
+        let mut limit = AdaptiveLimit::new(ms(2000));
+        saturate(&mut limit, 10_000, 2500, 20).await;
+        assert_eq!(limit.get(), FIRST);
+    }
+}

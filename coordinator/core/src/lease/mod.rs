@@ -1,0 +1,8 @@
+//! Which replica resumes an actor, and how the others hear of the outcome.
+
+mod guard;
+pub mod memory;
+pub mod reclaim;
+mod store;
+
+pub use self::{guard::LeaseGuard, store::*};

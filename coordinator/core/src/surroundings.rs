@@ -1,0 +1,21 @@
+//! Everything outside the core.
+
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+
+use crate::{backend::Backend, lease::LeaseStore, observer::Observer, ready::Prober};
+
+/// Runs a task in the background. The simulation's own can freeze or kill a whole replica.
+pub type Spawn = Arc<dyn Fn(BoxFuture<'static, ()>) + Send + Sync>;
+
+#[derive(Clone)]
+pub struct Surroundings {
+    pub backend: Arc<dyn Backend>,
+    pub store: Arc<dyn LeaseStore>,
+    pub prober: Arc<dyn Prober>,
+    pub observer: Arc<dyn Observer>,
+    pub spawn: Spawn,
+    /// For jitter and lease owners, so it must differ between replicas.
+    pub seed: u64,
+}

@@ -1,0 +1,202 @@
+//! What happened in one run. Times are virtual milliseconds from its start.
+
+use std::{net::SocketAddr, ops::RangeInclusive, time::Duration};
+
+use rouse_core::Outcome;
+use rouse_proto::{ActorId, v1::Mode};
+
+pub type Time = u64;
+pub type Span = RangeInclusive<Time>;
+/// One run of one replica's process.
+pub type LifeId = usize;
+
+/// Above the longest resume with the latest reply.
+pub const RESUME_TIMEOUT: Time = 6000;
+pub const HEALTHY_SPACE: &str = "healthy";
+/// Its lookups are never answered.
+pub const HUNG_SPACE: &str = "hung";
+/// Names that start so do not exist.
+pub const MISSING: &str = "missing";
+
+pub const fn ms(millis: Time) -> Duration {
+    Duration::from_millis(millis)
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Story {
+    /// A few actors, and faults of every kind.
+    Faults,
+    /// The backend, at half its capacity, stops for less than a hold.
+    Pause,
+    ThreeTimesCapacity,
+    NameFlood,
+    HungSpace,
+}
+
+impl Story {
+    pub const OVERLOADS: [Self; 4] =
+        [Self::Pause, Self::ThreeTimesCapacity, Self::NameFlood, Self::HungSpace];
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
+    pub story: Story,
+    pub replicas: usize,
+    pub lease_ttl: Time,
+    pub longest_resume: Time,
+    pub route_ttl: Time,
+    pub lookup_threads: usize,
+    pub lookup_time: Time,
+    /// Room for only a few waiters and one resume at a time.
+    pub cramped: bool,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            story: Story::Faults,
+            replicas: 2,
+            lease_ttl: 2000,
+            longest_resume: 10,
+            route_ttl: 0,
+            lookup_threads: 1000,
+            lookup_time: 0,
+            cramped: false,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FaultKind {
+    Crash,
+    Drain,
+    Freeze,
+    /// Nothing passes between the replica and the store.
+    CutOff,
+    /// Its messages to and from the store may be late or lost.
+    BadLink,
+    /// Its connections to the store are closed, and open again at once.
+    Reset,
+    StoreRestart,
+    /// The store drops every lease, and tells nobody.
+    Eviction,
+    BackendPause,
+    /// The backend's replies may come seconds after they were true.
+    LateReplies,
+    LookupErrors,
+    /// Resumes that start now do their work, and are never answered.
+    HangingResumes,
+    /// One of those, for as long as it may last.
+    HungCall,
+}
+
+impl FaultKind {
+    pub fn can_cost_a_lease(self) -> bool {
+        use FaultKind::{BadLink, Crash, CutOff, Eviction, Freeze, Reset, StoreRestart};
+        matches!(self, Crash | Freeze | CutOff | BadLink | Reset | StoreRestart | Eviction)
+    }
+
+    pub fn delays_lookups(self) -> bool {
+        matches!(self, Self::BackendPause | Self::LateReplies | Self::LookupErrors)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Fault {
+    pub kind: FaultKind,
+    /// `None` if it affects them all.
+    pub life: Option<LifeId>,
+    pub span: Span,
+}
+
+/// A client's request, across all the replicas that it tried.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Request {
+    pub actor: ActorId,
+    pub mode: Mode,
+    pub hold: Span,
+    pub ended: Time,
+    /// `None` if no replica answered.
+    pub outcome: Option<Outcome>,
+    /// Whoever was at the address.
+    pub served_by: Option<ActorId>,
+}
+
+/// One call to one replica.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct WakeCall {
+    pub life: LifeId,
+    pub actor: ActorId,
+    pub mode: Mode,
+    pub span: Span,
+    pub deadline: Time,
+    pub client_left: bool,
+    pub outcome: Option<Outcome>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ResumeCall {
+    pub life: LifeId,
+    pub actor: ActorId,
+    pub token: u64,
+    pub span: Span,
+    pub succeeded: bool,
+    /// By a replica that was still alive.
+    pub cancelled: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Run {
+    pub actor: ActorId,
+    pub address: SocketAddr,
+    pub span: Span,
+}
+
+impl Run {
+    pub fn is_going_on(&self) -> bool {
+        *self.span.end() == Time::MAX
+    }
+}
+
+/// An address that the backend gave a replica. It was true when it was made.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Answer {
+    pub life: LifeId,
+    pub actor: ActorId,
+    pub address: SocketAddr,
+    pub asked: Time,
+    pub made: Time,
+    pub came: Time,
+}
+
+/// Lookups that the backend has taken and not finished.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Backlog {
+    pub now: usize,
+    pub most: usize,
+}
+
+/// A lease that another replica ended while its holder was connected.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Theft {
+    pub actor: ActorId,
+    pub at: Time,
+    pub operation: &'static str,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct History {
+    pub limits: Limits,
+    pub faults: Vec<Fault>,
+    pub locks: Vec<(ActorId, Span)>,
+    pub runs: Vec<Run>,
+    pub requests: Vec<Request>,
+    pub wake_calls: Vec<WakeCall>,
+    pub resume_calls: Vec<ResumeCall>,
+    pub answers: Vec<Answer>,
+    pub backlog: Backlog,
+    pub tokens: Vec<(ActorId, u64, Time)>,
+    pub thefts: Vec<Theft>,
+    /// Waiters, flights, calls and leases that were left when all was over.
+    pub leftovers: usize,
+}

@@ -1,0 +1,36 @@
+//! The real core on virtual time, among simulated replicas, networks and faults. One seed decides
+//! everything, so a failure can be run again.
+
+mod backend;
+mod gateway;
+mod history;
+mod invariants;
+mod life;
+mod overload;
+mod platform;
+mod replica;
+mod scenario;
+mod server;
+mod store;
+mod world;
+
+pub use self::{
+    gateway::{Client, Gateway},
+    history::{History, Limits, Story, ms},
+    invariants::{Violation, check},
+    world::{Sabotage, World},
+};
+
+/// One seed in this many is a story of overload, which takes far longer to run.
+const OVERLOAD_EVERY: u64 = 40;
+
+pub fn run(seed: u64, sabotage: Option<Sabotage>) -> History {
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    let runtime = runtime.enable_time().start_paused(true).build().expect("a runtime");
+    if seed.is_multiple_of(OVERLOAD_EVERY) {
+        let story = Story::OVERLOADS[(seed / OVERLOAD_EVERY) as usize % Story::OVERLOADS.len()];
+        runtime.block_on(overload::play(seed, story, sabotage))
+    } else {
+        runtime.block_on(scenario::play(seed, sabotage))
+    }
+}

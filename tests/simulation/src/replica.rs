@@ -1,0 +1,101 @@
+//! The replicas of one run.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rouse_core::{
+    Coordinator, Surroundings,
+    config::{Config, OnStoreLoss, Policy},
+    lease::reclaim::reclaim_dead_leases,
+    ready::ReadyCheck,
+};
+
+use crate::{
+    backend::SimulatedBackend,
+    history::{History, RESUME_TIMEOUT, ms},
+    life::Life,
+    platform::Platform,
+    server::Host,
+    store::Link,
+    world::World,
+};
+
+#[derive(Clone)]
+pub struct Replica {
+    pub life: Arc<Life>,
+    pub coordinator: Arc<Coordinator>,
+}
+
+pub struct Deployment {
+    pub world: Arc<World>,
+    pub platform: Arc<Platform>,
+    pub store: Arc<Host>,
+    /// By life, dead ones included.
+    replicas: Mutex<Vec<Replica>>,
+}
+
+impl Deployment {
+    pub fn start(world: Arc<World>) -> Self {
+        let (platform, store) = (Platform::new(world.clone()), Host::start());
+        let this = Self { world, platform, store, replicas: Mutex::default() };
+        (0..this.world.limits.replicas).for_each(|_| this.start_replica());
+        this
+    }
+
+    pub fn start_replica(&self) {
+        let (world, life) = (&self.world, Life::new(self.replicas.lock().len()));
+        let (waiters, resumes) = if world.limits.cramped { (3, 1) } else { (20_000, 1000) };
+        let config = Config {
+            node: "all-the-same".into(),
+            lease_ttl: ms(world.limits.lease_ttl),
+            lookup_timeout: ms(2000),
+            max_waiters: waiters,
+            max_concurrent_resumes: resumes,
+            defaults: Policy {
+                ready_check: ReadyCheck::Tcp,
+                resume_timeout: ms(RESUME_TIMEOUT),
+                on_store_loss: OnStoreLoss::Wait,
+                max_waiters: waiters,
+            },
+            actors: Default::default(),
+        };
+        let backend =
+            Arc::new(SimulatedBackend { platform: self.platform.clone(), life: life.clone() });
+        let (host, owner) = (self.store.clone(), life.clone());
+        let link = Link { world: world.clone(), host, life: life.id, for_reclaim: false };
+        let surroundings = Surroundings {
+            backend: backend.clone(),
+            prober: backend,
+            store: Arc::new(link.clone()),
+            observer: Arc::new(()),
+            spawn: Arc::new(move |task| owner.spawn(task)),
+            seed: world.roll(0..=u64::MAX),
+        };
+        let link = Link { for_reclaim: true, ..link };
+        life.spawn(async move { reclaim_dead_leases(&link, &()).await });
+        let coordinator = Coordinator::new(config, surroundings);
+        self.replicas.lock().push(Replica { life, coordinator });
+    }
+
+    /// One that a health check would pass.
+    pub fn pick_replica(&self) -> Option<Replica> {
+        let mut healthy = self.replicas.lock().clone();
+        healthy.retain(|Replica { life, coordinator }| {
+            !life.dead.is_cancelled() && !life.is_frozen() && !coordinator.is_draining()
+        });
+        let last = healthy.len().checked_sub(1)?;
+        Some(healthy.swap_remove(self.world.roll(0..=last as u64) as usize))
+    }
+
+    pub fn finish(&self) -> History {
+        let replicas = self.replicas.lock();
+        let living = replicas.iter().filter(|replica| !replica.life.dead.is_cancelled());
+        let busy = living.map(|Replica { coordinator, .. }| {
+            let load = coordinator.load();
+            let calls = [load.lookups, load.resumes].map(|usage| usage.under_way + usage.queued);
+            coordinator.waiters() + coordinator.flights().len() + calls.iter().sum::<usize>()
+        });
+        let leftovers = busy.sum::<usize>() + self.store.server().leases();
+        History { leftovers, ..self.world.history().clone() }
+    }
+}

@@ -1,0 +1,67 @@
+//! What every part of one run shares: the clock, the dice and the history.
+
+use std::{sync::Arc, time::Duration};
+
+use parking_lot::{Mutex, MutexGuard};
+use tokio::time::Instant;
+
+use crate::history::{Fault, FaultKind, History, LifeId, Limits, Span, Time, ms};
+
+/// A known mistake, put in on purpose to show that the checks can fail.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Sabotage {
+    /// A request that joins a resume inherits the first waiter's deadline
+    SharedDeadline,
+    /// A release frees the lease whoever owns it
+    UncheckedRelease,
+    /// A starting replica frees every lease that it finds
+    BlindReclaim,
+    /// A slow lookup is dropped and sent again, behind the gate's back
+    UngatedRetries,
+    /// A promise counts from when its reply arrives
+    LapsedRoute,
+}
+
+pub struct World {
+    pub limits: Limits,
+    pub sabotage: Option<Sabotage>,
+    pub started: Instant,
+    rng: Mutex<fastrand::Rng>,
+    history: Mutex<History>,
+}
+
+impl World {
+    pub fn new(seed: u64, limits: Limits, sabotage: Option<Sabotage>) -> Arc<Self> {
+        let history = Mutex::new(History { limits, ..History::default() });
+        let rng = Mutex::new(fastrand::Rng::with_seed(seed));
+        Arc::new(Self { limits, sabotage, started: Instant::now(), rng, history })
+    }
+
+    pub fn now(&self) -> Time {
+        self.started.elapsed().as_millis() as Time
+    }
+
+    pub fn roll(&self, range: Span) -> u64 {
+        self.rng.lock().u64(range)
+    }
+
+    /// The time that a message takes on a sound network.
+    pub fn hop(&self) -> Duration {
+        ms(self.roll(1..=2))
+    }
+
+    pub fn history(&self) -> MutexGuard<'_, History> {
+        self.history.lock()
+    }
+
+    pub fn inflict(&self, kind: FaultKind, life: Option<LifeId>, time: Time) {
+        let span = self.now()..=self.now() + time;
+        self.history().faults.push(Fault { kind, life, span });
+    }
+
+    pub fn is_suffering(&self, life: LifeId, kind: FaultKind) -> bool {
+        let (now, history) = (self.now(), self.history());
+        let mut current = history.faults.iter().filter(|fault| fault.span.contains(&now));
+        current.any(|fault| fault.kind == kind && fault.life.is_none_or(|id| id == life))
+    }
+}

@@ -1,0 +1,80 @@
+//! The core on virtual time.
+
+use rouse_core::Outcome;
+use rouse_proto::{ActorId, Reason};
+use rouse_simulation::{Client, Gateway, Limits, Sabotage, World, check, ms, run};
+use tokio::time::sleep;
+
+const SEEDS: u64 = 400;
+
+#[test]
+fn the_invariants_hold() {
+    for seed in 0..SEEDS {
+        if let Err(violation) = check(&run(seed, None)) {
+            panic!("{violation}\nSee it with: make simulate ARGS='--seed {seed}'");
+        }
+    }
+}
+
+#[test]
+fn a_seed_repeats_exactly() {
+    for seed in 0..20 {
+        assert_eq!(run(seed, None), run(seed, None));
+    }
+}
+
+#[test]
+fn known_mistakes_are_caught() {
+    for (sabotage, invariant) in [
+        (Sabotage::SharedDeadline, 1),
+        (Sabotage::UncheckedRelease, 2),
+        (Sabotage::BlindReclaim, 5),
+        (Sabotage::LapsedRoute, 6),
+        (Sabotage::UngatedRetries, 9),
+    ] {
+        let caught = (0..SEEDS).find_map(|seed| check(&run(seed, Some(sabotage))).err());
+        assert_eq!(caught.map(|violation| violation.invariant), Some(invariant), "{sabotage:?}");
+    }
+}
+
+fn actor() -> ActorId {
+    "demo/a".parse().unwrap()
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_at_second_14_of_another_ones_15_outlasts_a_20_second_lock() {
+    for seed in 0..10 {
+        let gateway = Gateway::start(World::new(seed, Limits::default(), None));
+        gateway.deployment.platform.lock_for(&actor(), 20_000);
+        let first = tokio::spawn(gateway.clone().request(Client::holding(actor(), 15_000)));
+        sleep(ms(14_000)).await;
+        let late = gateway.clone().request(Client::holding(actor(), 15_000)).await;
+
+        let first = first.await.unwrap();
+        assert_eq!(
+            first.outcome,
+            Some(Outcome::Refused { reason: Reason::ActorLocked, waited: true })
+        );
+        assert!((14_900..=15_000).contains(&first.ended), "{first:?}");
+        assert!(matches!(late.outcome, Some(Outcome::Route { .. })), "{late:?}");
+        assert!((20_000..20_500).contains(&late.ended), "{late:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_each_second_is_served_within_half_a_second_of_a_30_second_lock() {
+    for seed in 0..10 {
+        let gateway = Gateway::start(World::new(seed, Limits::default(), None));
+        gateway.deployment.platform.lock_for(&actor(), 30_000);
+        let mut requests = Vec::new();
+        for _ in 0..30 {
+            requests.push(tokio::spawn(gateway.clone().request(Client::holding(actor(), 40_000))));
+            sleep(ms(1000)).await;
+        }
+        for request in requests {
+            let request = request.await.unwrap();
+            assert!(matches!(request.outcome, Some(Outcome::Route { .. })), "{request:?}");
+            assert!((30_000..30_500).contains(&request.ended), "{request:?}");
+        }
+    }
+}

@@ -1,0 +1,178 @@
+//! The last release beside this build, as in a rolling upgrade and a rollback.
+
+use std::{collections::BTreeSet, env, fs, path::PathBuf, process::Command};
+
+use rouse_proto::Reason;
+use rouse_tests::{
+    envoy::Bootstrap,
+    platform::{Platform, Reply},
+    process::{filter_module, in_repository, rouse, run},
+    replica::Replica,
+    valkey::Valkey,
+};
+
+const A: &str = "demo/a";
+const B: &str = "demo/b";
+
+#[derive(Clone, Copy, Debug)]
+enum Build {
+    Old,
+    New,
+}
+use Build::{New, Old};
+
+fn released(file: &str) -> PathBuf {
+    PathBuf::from(env::var_os("RELEASE").expect("`make test-upgrade` sets RELEASE")).join(file)
+}
+
+impl Build {
+    fn rouse(self, subcommand: &str) -> Command {
+        let mut old = Command::new(released("rouse"));
+        old.arg(subcommand);
+        match self {
+            Old => old,
+            New => rouse(subcommand),
+        }
+    }
+
+    fn module(self) -> PathBuf {
+        match self {
+            Old => released("rouse_filter.wasm"),
+            New => filter_module(),
+        }
+    }
+
+    async fn output(self, words: &[&str]) -> String {
+        let mut command = self.rouse(words[0]);
+        command.args(&words[1..]);
+        let finished = run(command).await;
+        assert!(finished.succeeded, "{self:?} {words:?}: {}{}", finished.stdout, finished.stderr);
+        finished.stdout
+    }
+}
+
+#[tokio::test]
+async fn filters_configs_and_coordinators_of_either_build_work_together() {
+    for (config, filter, coordinator) in
+        [(Old, Old, New), (Old, New, Old), (New, New, Old), (Old, New, New)]
+    {
+        println!("config {config:?}, filter {filter:?}, coordinator {coordinator:?}");
+        let platform = Platform::start();
+        let replica =
+            Replica::start_as(coordinator.rouse("serve"), &["--backend", &platform.url()]).await;
+        let (command, peers) = (config.rouse("envoy-config"), [replica.listen.address]);
+        let bootstrap = Bootstrap::generate_with(
+            command,
+            &filter.module(),
+            &peers,
+            &["--no-wake-path=/healthz"],
+        )
+        .await;
+        let envoy = bootstrap.start().await;
+        platform.script(A, |script| script.route_ttl_ms = 60_000);
+
+        envoy.get(A).path("/healthz").send().await.assert_refused(Reason::ActorAsleep);
+        assert!(envoy.get(A).send().await.held().is_some());
+        envoy.get(A).send().await.assert_served_by(A);
+        envoy.until_stat("wasmcustom.rouse.filter.requests.cached", 1).await;
+        platform.vacate(A);
+        envoy.get(A).named("replayed").post("once").send().await.assert_served_by(A);
+        assert_eq!(platform.acts.on("replayed"), [A]);
+        envoy.until_stat("wasmcustom.rouse.filter.replays", 1).await;
+        platform.on_resume(B, Reply::LOCKED);
+        envoy
+            .get(B)
+            .hold(1000)
+            .send()
+            .await
+            .assert_refused(Reason::ActorLocked)
+            .assert_ended_at(1000);
+    }
+}
+
+#[tokio::test]
+async fn either_build_follows_and_takes_over_the_others_lease_under_the_released_acl() {
+    for (first, second) in [(Old, New), (New, Old)] {
+        let (platform, valkey) = (Platform::start(), Valkey::start(&[]).await);
+        let url = valkey.add_user(&fs::read_to_string(released("security.md")).unwrap(), &[]).await;
+        let flags = ["--backend", &platform.url(), "--valkey", &url, "--lease-ttl=10s"];
+        let mut holder = Replica::start_as(first.rouse("serve"), &flags).await;
+        let follower = Replica::start_as(second.rouse("serve"), &flags).await;
+        second.output(&["doctor", "--valkey", &url]).await;
+
+        for (actor, resumes) in [(A, 1), (B, 2)] {
+            platform.on_resume(actor, Reply::LOCKED);
+            let holding = holder.wake(actor, 30_000);
+            platform.until_resumes(actor, 1).await;
+            let following = follower.wake(actor, 30_000);
+            let series = r#"rouse_resumes_under_way{role="follower",obstacle="actor_locked"}"#;
+            follower.until_metric(series, 1).await;
+            if resumes == 2 {
+                holding.abort();
+                holder.process.kill();
+            }
+            platform.on_resume(actor, Reply::Normal);
+            assert!(format!("{:?}", following.await.unwrap()).starts_with("Route"));
+            assert!(platform.resumes(actor).is_sorted_by(|a, b| a.token < b.token));
+            let takeovers = follower.metric("rouse_lease_takeovers_total{how=\"presence\"}").await;
+            assert_eq!(takeovers, f64::from(resumes - 1), "{first:?} then {second:?}");
+        }
+        assert_eq!(valkey.ask::<Vec<redis::Value>>(&["ACL", "LOG"]).await, []);
+    }
+}
+
+#[tokio::test]
+async fn either_builds_commands_work_with_the_others_coordinator_and_no_metric_is_gone() {
+    let (platform, mut series) = (Platform::start(), Vec::new());
+    for (server, client) in [(Old, New), (New, Old)] {
+        let replica =
+            Replica::start_as(server.rouse("serve"), &["--backend", &platform.url()]).await;
+        let woke = client.output(&["wake", A, &format!("--coordinator={}", replica.listen)]).await;
+        assert!(woke.contains(&platform.host(A).unwrap().address.to_string()));
+        let status = client.output(&["status", &format!("--admin={}", replica.admin)]).await;
+        assert!(status.contains("serving"), "{status}");
+
+        let metrics = replica.admin("/metrics").send().await.text();
+        let samples =
+            metrics.lines().filter(|line| !line.starts_with('#') && !line.contains("version="));
+        series.push(
+            samples
+                .filter_map(|line| line.split(' ').next())
+                .map(str::to_owned)
+                .collect::<BTreeSet<_>>(),
+        );
+    }
+    assert!(series[0].len() > 20);
+    assert_eq!(series[0].difference(&series[1]).collect::<Vec<_>>(), [] as [&String; 0]);
+}
+
+/// Each flag with its variable and its default, as `--flag [default: 2s]`.
+fn flags_in(help: &str) -> BTreeSet<String> {
+    let part =
+        regex::Regex::new(r"(?m)^\s+(?:-\w, )?(--[\w-]+)|\[(?:default|env): [^\]]*\]").unwrap();
+    let mut flag = "";
+    let parts = part.captures_iter(help).map(|found| match found.get(1) {
+        Some(name) => {
+            flag = name.as_str();
+            flag.to_owned()
+        }
+        None => format!("{flag} {}", &found[0]),
+    });
+    parts.collect()
+}
+
+#[tokio::test]
+async fn every_released_flag_default_variable_and_make_target_is_still_there() {
+    for command in ["serve", "envoy-config", "status", "wake", "doctor"] {
+        let old = flags_in(&Old.output(&[command, "--help"]).await);
+        let new = flags_in(&New.output(&[command, "--help"]).await);
+        assert!(old.len() > 3, "{old:?}");
+        assert_eq!(old.difference(&new).collect::<Vec<_>>(), [] as [&String; 0], "{command}");
+    }
+    let [old, new] = [released("Makefile"), in_repository("Makefile")].map(|path| {
+        let (text, target) =
+            (fs::read_to_string(path).unwrap(), regex::Regex::new(r"(?m)^[a-z-]+:").unwrap());
+        target.find_iter(&text).map(|found| found.as_str().to_owned()).collect::<BTreeSet<_>>()
+    });
+    assert!(old.contains("test:") && old.is_subset(&new), "{:?}", old.difference(&new));
+}
