@@ -118,7 +118,11 @@ impl Default for Secrets {
 
 impl Secrets {
     /// Replaces the file in one step, as tools that rotate secrets do. Returns its path.
-    pub fn put(&self, name: &str, contents: impl AsRef<[u8]>) -> String {
+    pub fn put(&self, name: &str, contents: &str) -> String {
+        self.put_bytes(name, contents.as_bytes())
+    }
+
+    pub fn put_bytes(&self, name: &str, contents: &[u8]) -> String {
         let (draft, path) = (self.0.path().join("draft"), self.0.path().join(name));
         fs::write(&draft, contents).and_then(|()| fs::rename(draft, &path)).expect("it is written");
         path.display().to_string()

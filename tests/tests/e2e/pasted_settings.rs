@@ -49,7 +49,7 @@ async fn credentials_saved_on_windows_work_or_are_named() {
     for (ca, token) in
         as_windows_saves(&authority.pem()).into_iter().zip(as_windows_saves("token\n"))
     {
-        let (ca, token) = (files.put("ca", ca), files.put("token", token));
+        let (ca, token) = (files.put_bytes("ca", &ca), files.put_bytes("token", &token));
         let flags = ["--backend", &url, "--backend-ca", &ca, "--backend-token-file", &token];
         let finished = run_rouse(&[&["doctor", "--actor", A], &flags[..]].concat()).await;
         assert!(finished.succeeded, "{}{}", finished.stdout, finished.stderr);

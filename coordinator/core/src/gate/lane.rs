@@ -112,6 +112,10 @@ impl Lane {
             [only] if self.has_caller_after(Some(&only)) => (only.sent + PATIENCE, false),
             [.., last] => (last.sent + timeout, true),
         };
+        // Its callers have a call under way, which after a pause is the one that serves them.
+        if is_repeat {
+            demand.since = due;
+        }
         if is_repeat || self.failure.is_some() {
             demand.turn = Turn::Again;
         }

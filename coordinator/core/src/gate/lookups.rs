@@ -41,6 +41,10 @@ const COOLING: Duration = Duration::from_millis(100);
 /// Whatever the backend asks for: only a lookup can notice that the actor runs.
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 
+/// A request leaves the queue no earlier than this before its deadline. Just after a pause, the
+/// latency that was last seen says little.
+const LONGEST_TIME_NEEDED: Duration = Duration::from_millis(300);
+
 pub struct Lookups {
     outside: Surroundings,
     timeout: Duration,
@@ -90,9 +94,8 @@ impl Lookups {
                 return Err(Failure::new(Fault::NotFound, "it was not found a moment ago"));
             }
             let since = Instant::now();
-            let time_needed =
-                |end: Instant| (state.limit.tolerated_latency() * 2).min((end - since) / 4);
-            let until = deadline.map(|end| end - time_needed(end));
+            let time_needed = (state.limit.tolerated_latency() * 2).min(LONGEST_TIME_NEEDED);
+            let until = deadline.map(|end| end - time_needed.min((end - since) / 4));
             let demand = Demand { turn: if is_new { Turn::Unknown } else { turn }, since, until };
 
             state.last_caller += 1;

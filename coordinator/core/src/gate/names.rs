@@ -23,7 +23,7 @@ pub struct Names {
 impl Names {
     pub fn new() -> Self {
         let real = LruCache::sparse(REMEMBERED_REAL);
-        Self { real, missing: LruCache::sparse(REMEMBERED_MISSING), trust: 0 }
+        Self { real, missing: LruCache::sparse(REMEMBERED_MISSING), trust: MOST_TRUST }
     }
 
     pub fn note_real(&mut self, actor: &ActorId) {
