@@ -97,15 +97,23 @@ components:
     NotFound:
       description: There is no such actor (`actor_not_found`).
     Denied:
-      description: The call is not allowed (`actor_denied`).
+      description: >-
+        The call is not allowed (`actor_denied`). A 401 with `WWW-Authenticate`,
+        to a call that had a token, is `backend_unavailable`, and is retried.
     Locked:
       description: Another operation is under way, or the token is too low (`actor_locked`). Retried.
+      headers: { Retry-After: { $ref: "#/components/headers/RetryAfter" } }
     Full:
       description: There is no room (`no_capacity`). Retried.
+      headers: { Retry-After: { $ref: "#/components/headers/RetryAfter" } }
     Other:
       description: >-
         409, 423, 429 and 503 mean the same on both calls. 408 and any other 5xx are
         `backend_unavailable`, and are retried. Anything else is `actor_failed`.
+  headers:
+    RetryAfter:
+      description: Seconds, or a date. This call is not repeated for this actor until then, for at most 5 minutes.
+      schema: { type: string }
   securitySchemes:
     token: { type: http, scheme: bearer, description: From --backend-token-file. }
     certificate: { type: mutualTLS, description: From --backend-cert. }
