@@ -7,9 +7,13 @@ use crate::{
     config::{Config, Unmatched},
     headers::RequestHead,
     hold,
+    request::Request,
     route_metadata::RouteMetadata,
     ticket::Ticket,
 };
+
+/// Gateways may be chained, and an actor may call itself with the headers that it got.
+const MOST_RETURNS: u8 = 3;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Admission {
@@ -17,21 +21,6 @@ pub enum Admission {
     Pass,
     Refuse(Reason),
     Serve(Request),
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Request {
-    pub actor: ActorId,
-    pub mode: Mode,
-    pub arrived: Millis,
-    pub deadline: Millis,
-    /// When the client's `grpc-timeout` ends.
-    pub grpc_deadline: Option<Millis>,
-    pub replayable: bool,
-    /// How many addresses have turned it away, and the last of them.
-    pub replays: u8,
-    pub failed_address: Option<String>,
-    pub waited: bool,
 }
 
 pub fn admit(config: &Config, route: &RouteMetadata, head: &RequestHead, now: Millis) -> Admission {
@@ -64,6 +53,15 @@ fn admit_new(
         return Err(Reason::InvalidActor);
     }
 
+    let is_over = |limit: Option<usize>, figure| limit.is_some_and(|limit| figure > limit);
+    if is_over(config.max_header_bytes, head.bytes) || is_over(config.max_headers, head.count) {
+        return Err(Reason::HeadersTooLarge);
+    }
+    let returns = head.ticket.and_then(Ticket::parse).map_or(0, |ticket| ticket.returns_to(&actor));
+    if returns > MOST_RETURNS {
+        return Err(Reason::LoopDetected);
+    }
+
     let asked = span(head.hold, hold::parse_number)?;
     let grpc_timeout = span(head.grpc_timeout, hold::parse_grpc_timeout)?;
     let hold = asked.or(route.hold).unwrap_or(config.hold()).min(config.max_hold);
@@ -82,20 +80,31 @@ fn admit_new(
         arrived: now,
         deadline: now + wait.min(grpc_timeout.unwrap_or(Millis::MAX)),
         grpc_deadline: grpc_timeout.map(|timeout| now + timeout),
-        replayable: config.replay.as_ref().is_some_and(|replay| {
-            // The replay hop is HTTP/2, where every upgrade becomes a GET.
-            (head.is_get || !head.is_upgrade)
-                && head.content_length.is_none_or(|length| length <= replay.buffer_bytes)
-        }),
+        is_grpc: head.is_grpc,
+        body_bytes: body_bytes(head),
+        replayable: config.replay.is_some() && can_be_replayed(head, config.buffer_bytes()),
         replays: 0,
         failed_address: None,
         waited: false,
+        returns,
     }))
+}
+
+fn body_bytes(head: &RequestHead) -> Option<u64> {
+    head.content_length.or((!head.has_body).then_some(0))
+}
+
+fn can_be_replayed(head: &RequestHead, buffer_bytes: u64) -> bool {
+    // A gRPC call never states its length, and its first message is nearly always small.
+    let fits = body_bytes(head).map_or(head.is_grpc, |bytes| bytes <= buffer_bytes);
+    // The replay hop is HTTP/2, where every upgrade becomes a GET. And Envoy retries nothing once
+    // it has passed on a 100 Continue.
+    fits && (head.is_get || !head.is_upgrade) && !head.expects_continue
 }
 
 fn readmit(head: &RequestHead, now: Millis) -> Result<Request, Reason> {
     let ticket = head.ticket.and_then(Ticket::parse).ok_or(Reason::StaleRoute)?;
-    Ok(ticket.into_replay(now))
+    Ok(Request { is_grpc: head.is_grpc, body_bytes: body_bytes(head), ..ticket.into_replay(now) })
 }
 
 fn name_actor(

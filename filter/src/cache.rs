@@ -5,15 +5,16 @@ use std::{num::NonZeroUsize, rc::Rc};
 use lru::LruCache;
 use rouse_proto::ActorId;
 
-use crate::{Millis, wire};
+use crate::{Millis, config::PoolKey, wire};
 
 const ADDRESS_STATE: &str = "envoy.network.transport_socket.original_dst_address";
 /// Envoy keys its connection pools by this name, with or without TLS. Addresses change hands,
 /// so a connection opened for one actor must never carry another's request.
 const POOL_STATE: &str = "envoy.network.upstream_server_name";
 
-/// Also the time after which a refresh that got no answer is tried again.
-pub const REFRESH_TIMEOUT: Millis = 1000;
+/// After this, a refresh that has had no answer is tried again.
+pub const REFRESH_INTERVAL: Millis = 1000;
+const REMEMBERED_WAKES: usize = 20_000;
 const LONGEST_TRAVEL_MARGIN: Millis = 100;
 
 /// The last request sent must also arrive within the promise.
@@ -25,27 +26,64 @@ pub fn usable_part(promise: Millis) -> Millis {
 #[derive(Debug, PartialEq, Eq)]
 pub struct Target {
     pub address: String,
+    /// From `Wakes`.
+    pub wake: u16,
     pub filter_state: [Vec<u8>; 2],
 }
 
 impl Target {
-    pub fn new(actor: &ActorId, address: String) -> Self {
-        let server_name = match actor.space() {
+    pub fn new(actor: &ActorId, address: String, pool_key: Option<PoolKey>, wake: u16) -> Self {
+        let mut server_name = match actor.space() {
             Some(space) => [actor.name(), ".", space].concat(),
             None => actor.name().to_owned(),
         };
+        if pool_key == Some(PoolKey::ServerName) && wake > 0 {
+            server_name.extend(["~", itoa::Buffer::new().format(wake)]);
+        }
         let filter_state = [
             wire::filter_state(ADDRESS_STATE, address.clone()),
             wire::filter_state(POOL_STATE, server_name),
         ];
-        Self { address, filter_state }
+        Self { address, wake, filter_state }
+    }
+}
+
+/// Numbers each actor's wakes, to key its connections by. One from before a sleep may look open,
+/// and be reset when it is next used.
+pub struct Wakes {
+    /// The number of the last, and when it was seen.
+    actors: LruCache<ActorId, (u16, Millis)>,
+    last_number: u16,
+}
+
+impl Default for Wakes {
+    fn default() -> Self {
+        Self { actors: LruCache::unbounded(), last_number: 0 }
+    }
+}
+
+impl Wakes {
+    /// A request has waited since then. Those that waited for the same wake get the same number.
+    pub fn note(&mut self, actor: &ActorId, waited_since: Millis, now: Millis) {
+        if self.actors.peek(actor).is_none_or(|(_, seen)| *seen <= waited_since) {
+            self.last_number = self.last_number % u16::MAX + 1;
+            self.actors.put(actor.clone(), (self.last_number, now));
+        }
+        if self.actors.len() > REMEMBERED_WAKES {
+            self.actors.pop_lru();
+        }
+    }
+
+    /// 0 if none is remembered. Connections from before it have long been closed as idle.
+    pub fn number(&mut self, actor: &ActorId) -> u16 {
+        self.actors.get(actor).map_or(0, |(number, _)| *number)
     }
 }
 
 #[derive(Debug)]
 pub struct Hit {
     pub target: Rc<Target>,
-    /// The caller should ask for this route again. One hit per `REFRESH_TIMEOUT` says so.
+    /// The caller should ask for this route again. One hit per `REFRESH_INTERVAL` says so.
     pub wants_refresh: bool,
 }
 
@@ -74,7 +112,7 @@ impl RouteCache {
         }
         let wants_refresh = now >= entry.refresh_from;
         if wants_refresh {
-            entry.refresh_from = now + REFRESH_TIMEOUT;
+            entry.refresh_from = now + REFRESH_INTERVAL;
         }
         Some(Hit { target: entry.target.clone(), wants_refresh })
     }

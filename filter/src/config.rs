@@ -33,13 +33,42 @@ pub struct Config {
     pub actor_host_headers: BTreeMap<String, HostPattern>,
     #[serde(default)]
     pub log_actor: bool,
+    pub max_held_bytes: Option<u64>,
+    pub max_header_bytes: Option<usize>,
+    pub max_headers: Option<usize>,
+    pub pool_key: Option<PoolKey>,
 }
 
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields, expecting = r#"an object like {"cluster": "rouse"}"#)]
 pub struct Coordinator {
     pub cluster: String,
+    /// Called when `cluster` has no healthy host.
+    pub fallback_cluster: Option<String>,
     pub authority: Option<String>,
+}
+
+impl Coordinator {
+    /// The two clusters, as Envoy's Wasm host wants them named.
+    pub fn services(&self) -> Result<(String, Option<String>), String> {
+        let authority = self.authority.as_deref().unwrap_or("rouse");
+        let fallback = self.fallback_cluster.as_ref();
+        Ok((
+            wire::grpc_service("cluster", &self.cluster, authority)?,
+            fallback
+                .map(|name| wire::grpc_service("fallback_cluster", name, authority))
+                .transpose()?,
+        ))
+    }
+}
+
+/// Where to put the number that keeps connections from before a wake apart from those after it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum PoolKey {
+    /// It costs nothing, and suits only clusters with no TLS, where that name is never sent.
+    ServerName,
+    FilterState,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -98,6 +127,10 @@ impl Config {
         self.hold.unwrap_or(DEFAULT_HOLD)
     }
 
+    pub fn buffer_bytes(&self) -> u64 {
+        self.replay.as_ref().map_or(default_buffer_bytes(), |replay| replay.buffer_bytes)
+    }
+
     pub fn is_internal(&self) -> bool {
         self.replay.as_ref().is_some_and(|replay| replay.listener == Listener::Internal)
     }
@@ -121,7 +154,7 @@ impl Config {
     }
 
     fn check(&self) -> Result<(), String> {
-        wire::grpc_service(&self.coordinator)?;
+        self.coordinator.services()?;
         if self.max_hold == 0 {
             return Err("max_hold: must be above zero, like \"60s\"".into());
         }

@@ -1,7 +1,7 @@
 //! The headers that the filter reads, picked out in one pass. Values are bytes: a client may
 //! send anything.
 
-use rouse_proto::{STALE_HEADERS, TRACE_HEADERS};
+use rouse_proto::{STALE_HEADERS, TRACE_HEADERS, normalize_host};
 
 use crate::hold;
 
@@ -9,6 +9,7 @@ pub const HOLD: &str = "x-rouse-hold-ms";
 pub const HELD: &str = "x-rouse-held-ms";
 pub const REASON: &str = "x-rouse-reason";
 pub const TICKET: &str = "x-rouse-replay";
+pub const WEBSOCKET_KEY: &str = "sec-websocket-key";
 pub const GRPC_TIMEOUT: &str = "grpc-timeout";
 
 const LONGEST_TRACE_VALUE: usize = 512;
@@ -19,7 +20,15 @@ pub struct RequestHead<'a> {
     pub path: &'a [u8],
     pub is_get: bool,
     pub is_upgrade: bool,
+    pub is_websocket: bool,
+    pub has_websocket_key: bool,
     pub is_grpc: bool,
+    pub expects_continue: bool,
+    /// No header says this, so it is for the caller to set.
+    pub has_body: bool,
+    /// How many headers there are, and the size of their names and values.
+    pub count: usize,
+    pub bytes: usize,
     pub content_length: Option<u64>,
     pub actor: Option<&'a [u8]>,
     pub hold: Option<&'a [u8]>,
@@ -37,13 +46,20 @@ impl<'a> RequestHead<'a> {
     ) -> Self {
         let mut head = Self::default();
         for (name, value) in pairs {
+            head.count += 1;
+            head.bytes += name.len() + value.len();
             if actor_header.is_some_and(|header| header.as_bytes() == name) {
                 set_once(&mut head.actor, value);
             }
             match name {
                 b":authority" => head.authority = value,
                 b":method" => head.is_get = value == b"GET",
-                b"upgrade" => head.is_upgrade = true,
+                b"upgrade" => {
+                    (head.is_upgrade, head.is_websocket) =
+                        (true, value.eq_ignore_ascii_case(b"websocket"));
+                }
+                b"sec-websocket-key" => head.has_websocket_key = true,
+                b"expect" => head.expects_continue = true,
                 b":path" => head.path = value,
                 b"content-type" => head.is_grpc = is_grpc(value),
                 b"content-length" => head.content_length = hold::parse_number(value),
@@ -67,6 +83,12 @@ impl<'a> RequestHead<'a> {
             set_once(&mut self.ticket, value);
         }
         self.rouse_headers.extend(str::from_utf8(name));
+    }
+
+    /// For a ready check. Empty if a header named the actor: the host could then be anything.
+    pub fn own_host(&self) -> String {
+        let is_fit = self.actor.is_none() && normalize_host(self.authority).is_some();
+        str::from_utf8(self.authority).ok().filter(|_| is_fit).unwrap_or_default().to_owned()
     }
 
     /// The trace headers that are fit to be gRPC metadata. A bad one would fail the call, or

@@ -1,4 +1,5 @@
-//! The Envoy filter. `host` talks to Envoy; every other module is a decision made from plain data.
+//! The Envoy filter. `worker` does everything through the `Host` trait, `wasm` is that trait in
+//! Envoy, and every other module is a decision made from plain data.
 
 // A panic strands every request that is paused on its worker.
 #![cfg_attr(
@@ -7,21 +8,25 @@
 )]
 
 pub mod admit;
+pub mod budget;
 pub mod cache;
 pub mod config;
 pub mod headers;
 pub mod hold;
+pub mod host;
 pub mod obstacles;
 pub mod refusal;
+pub mod request;
 pub mod route_metadata;
 pub mod ticket;
 pub mod wait;
 pub mod wire;
+pub mod worker;
 
-#[cfg(all(target_arch = "wasm32", not(test)))]
-mod host;
 #[cfg(test)]
 mod tests;
+#[cfg(all(target_arch = "wasm32", not(test)))]
+mod wasm;
 
 /// A time on the monotonic clock, or a span of it.
 pub type Millis = u64;

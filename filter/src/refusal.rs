@@ -28,9 +28,6 @@ impl Refusal {
         if matches!(status, 503 | 504) {
             headers.push(("retry-after", "1".into()));
         }
-        let body = format!(
-            "{{\"type\":\"urn:rouse:{name}\",\"title\":\"{text}\",\"status\":{status},\"reason\":\"{name}\"}}\n"
-        );
-        Self { status, grpc_status: None, headers, body }
+        Self { status, grpc_status: None, headers, body: reason.problem_json() }
     }
 }

@@ -1,9 +1,12 @@
 //! The header that carries a request's context to the internal listener, should Envoy replay it.
+//! It also shows a request that has come back round.
 //! The outer listener always overwrites it. The actor sees it, so it holds nothing secret.
 
-use rouse_proto::v1::Mode;
+use rouse_proto::{ActorId, v1::Mode};
 
-use crate::{Millis, admit::Request};
+use crate::{Millis, request::Request};
+
+const RETURNS_MARK: &str = " +";
 
 /// A request as it was when it was sent to an address.
 #[derive(Debug)]
@@ -23,11 +26,16 @@ impl Ticket {
         for number in numbers.into_iter().chain(request.grpc_deadline) {
             text.extend([" ", itoa::Buffer::new().format(number)]);
         }
+        if request.returns > 0 {
+            text.extend([RETURNS_MARK, itoa::Buffer::new().format(request.returns)]);
+        }
         text
     }
 
     pub fn parse(value: &[u8]) -> Option<Self> {
-        let mut fields = str::from_utf8(value).ok()?.split(' ');
+        let text = str::from_utf8(value).ok()?;
+        let (text, returns) = text.split_once(RETURNS_MARK).unwrap_or((text, "0"));
+        let mut fields = text.split(' ');
         let actor = fields.next()?.parse().ok()?;
         let address = fields.next()?.to_owned();
         let mut number = || fields.next()?.parse::<u64>().ok();
@@ -42,7 +50,15 @@ impl Ticket {
             grpc_deadline: number(),
             failed_address: Some(address),
             replayable: true,
+            returns: returns.parse().ok()?,
+            is_grpc: false,
+            body_bytes: None,
         }))
+    }
+
+    /// For a request that arrives with this ticket on it.
+    pub fn returns_to(&self, actor: &ActorId) -> u8 {
+        if self.0.actor == *actor { self.0.returns.saturating_add(1) } else { 0 }
     }
 
     pub fn into_replay(self, now: Millis) -> Request {

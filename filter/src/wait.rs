@@ -1,6 +1,6 @@
 //! One paused request: when to call the coordinator, and what its answers mean.
 
-use std::net::SocketAddr;
+use std::{cmp::Ordering, net::SocketAddr};
 
 use prost::Message;
 use rouse_proto::{
@@ -8,13 +8,17 @@ use rouse_proto::{
     v1::{WakeRequest, WakeResponse, wake_response::Outcome},
 };
 
-use crate::{Millis, admit::Request, cache, obstacles::Obstacles};
+use crate::{Millis, cache, obstacles::Obstacles, request::Request};
 
 /// The pause before each replay. An address that passes the ready check and still turns the
 /// request away is one that the backend has yet to correct. Each replay adds a hop inside Envoy,
 /// so there are few, spread over a minute.
 const REPLAY_DELAYS: [Millis; 14] =
     [0, 50, 200, 500, 1000, 1000, 2000, 2000, 3000, 4000, 6000, 8000, 12_000, 16_000];
+/// Each of those hops keeps a copy of the body, so a large one gets fewer, but at least two.
+const REPLAYED_BYTES: u64 = 2 << 20;
+/// How long a last replay waits for another address than the one that turned it away.
+const LONGEST_WAIT_FOR_A_MOVE: Millis = 5000;
 const FIRST_BACKOFF: Millis = 20;
 const LONGEST_BACKOFF: Millis = 200;
 /// Envoy reads a timeout under 1 ms as none, and its timers may fire within the millisecond.
@@ -28,7 +32,7 @@ pub enum Step {
         timeout: Millis,
     },
     /// Ask again at this time.
-    Sleep {
+    Pause {
         until: Millis,
     },
     Release {
@@ -74,6 +78,9 @@ impl Answer {
 #[derive(Debug)]
 pub struct Wait {
     pub request: Request,
+    /// For the ready check.
+    pub host: String,
+    pub started: Millis,
     called: Millis,
     lost_calls: u32,
     /// The address in the last answer, if its promise had ended when it came.
@@ -84,7 +91,15 @@ pub struct Wait {
 
 impl Wait {
     pub fn start(request: Request, now: Millis) -> (Self, Step) {
-        let mut wait = Self { request, called: now, lost_calls: 0, lapsed: None, obstacle: None };
+        let mut wait = Self {
+            request,
+            host: String::new(),
+            started: now,
+            called: now,
+            lost_calls: 0,
+            lapsed: None,
+            obstacle: None,
+        };
         let step = match wait.request.replays.checked_sub(1) {
             None => wait.on_time(now),
             Some(earlier) => match REPLAY_DELAYS.get(usize::from(earlier)) {
@@ -92,7 +107,7 @@ impl Wait {
                     Step::Refuse(Reason::StaleRoute)
                 }
                 Some(0) => wait.on_time(now),
-                Some(delay) => Step::Sleep { until: now + delay },
+                Some(delay) => Step::Pause { until: now + delay },
                 None => Step::Refuse(Reason::StaleRoute),
             },
         };
@@ -106,11 +121,12 @@ impl Wait {
             failed_address: self.request.failed_address.clone().unwrap_or_default(),
             unreplayable: !self.request.replayable,
             forget_failures: false,
+            host: self.host.clone(),
         }
         .encode_to_vec()
     }
 
-    /// After a `Sleep`.
+    /// After a `Pause`.
     pub fn on_time(&mut self, now: Millis) -> Step {
         let timeout = self.request.deadline.saturating_sub(now);
         if timeout >= SHORTEST_CALL {
@@ -135,7 +151,9 @@ impl Wait {
         match answer {
             Answer::Route { address, valid, waited } => {
                 self.request.waited |= waited;
-                self.on_route(address, valid, now)
+                let is_same = !waited && self.request.failed_address.as_ref() == Some(&address);
+                self.spare_copies(is_same, now)
+                    .unwrap_or_else(|| self.on_route(address, valid, now))
             }
             Answer::Refusal { reason, waited } => {
                 self.request.waited |= waited;
@@ -143,6 +161,22 @@ impl Wait {
                 Step::Refuse(reason)
             }
             Answer::Lost => self.on_lost_call(now, obstacles, rng),
+        }
+    }
+
+    /// `None` if the request may be sent on.
+    fn spare_copies(&self, is_same_address: bool, now: Millis) -> Option<Step> {
+        let Request { replays, body_bytes, deadline, .. } = self.request;
+        let most = (REPLAYED_BYTES / body_bytes.unwrap_or(0).max(1)).max(2);
+        let patience = (deadline.saturating_sub(self.started) / 2).min(LONGEST_WAIT_FOR_A_MOVE);
+        match u64::from(replays).cmp(&most) {
+            Ordering::Greater => Some(Step::Refuse(Reason::StaleRoute)),
+            Ordering::Equal
+                if is_same_address && now + LONGEST_BACKOFF < self.started + patience =>
+            {
+                Some(Step::Pause { until: now + LONGEST_BACKOFF })
+            }
+            Ordering::Equal | Ordering::Less => None,
         }
     }
 
@@ -181,6 +215,6 @@ impl Wait {
             return self.on_time(now);
         }
         let backoff = (FIRST_BACKOFF << (self.lost_calls - 2).min(8)).min(LONGEST_BACKOFF);
-        Step::Sleep { until: self.request.deadline.min(now + rng.u64(backoff / 2..=backoff)) }
+        Step::Pause { until: self.request.deadline.min(now + rng.u64(backoff / 2..=backoff)) }
     }
 }

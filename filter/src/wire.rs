@@ -2,8 +2,6 @@
 
 use prost::Message;
 
-use crate::config::Coordinator;
-
 /// The entries of a serialized map: a count, the sizes, then NUL-terminated keys and values.
 /// It ends early at anything malformed.
 pub fn pairs(bytes: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
@@ -38,17 +36,16 @@ struct EnvoyGrpc {
 
 /// Envoy tries to parse a bare cluster name as this message, and aborts on some names that
 /// parse by accident. The SDK wants a `&str`, so each length has to fit in seven bits.
-pub fn grpc_service(coordinator: &Coordinator) -> Result<String, String> {
-    let cluster_name = coordinator.cluster.clone();
-    let authority = coordinator.authority.clone().unwrap_or_else(|| "rouse".into());
-    for (key, value) in [("cluster", &cluster_name), ("authority", &authority)] {
+pub fn grpc_service(cluster_key: &str, cluster: &str, authority: &str) -> Result<String, String> {
+    let (cluster_name, authority) = (cluster.to_owned(), authority.to_owned());
+    for (key, value) in [(cluster_key, &cluster_name), ("authority", &authority)] {
         if value.is_empty() || !value.bytes().all(|b| b.is_ascii_graphic()) {
             return Err(format!("coordinator.{key}: write a name with no spaces, like \"rouse\""));
         }
     }
     let service = GrpcService { envoy_grpc: Some(EnvoyGrpc { cluster_name, authority }) };
     String::from_utf8(service.encode_to_vec()).map_err(|_| {
-        "coordinator: cluster and authority have more than 123 bytes together; shorten them".into()
+        format!("coordinator: {cluster_key} and authority have more than 123 bytes together; shorten them")
     })
 }
 

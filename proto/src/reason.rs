@@ -39,6 +39,7 @@ const NOT_FOUND: u8 = 5;
 const PERMISSION_DENIED: u8 = 7;
 const RESOURCE_EXHAUSTED: u8 = 8;
 const FAILED_PRECONDITION: u8 = 9;
+const INTERNAL: u8 = 13;
 const UNAVAILABLE: u8 = 14;
 
 reasons! {
@@ -56,11 +57,23 @@ reasons! {
     BackendUnavailable "backend_unavailable" 503 UNAVAILABLE "The platform that runs the actor is not answering.",
     LeaseStoreUnavailable "lease_store_unavailable" 503 UNAVAILABLE "The lease store is not answering.",
     CoordinatorUnavailable "coordinator_unavailable" 503 UNAVAILABLE "No coordinator is answering.",
+    LoopDetected "loop_detected" 508 FAILED_PRECONDITION "The actor's address leads back to the gateway.",
+    HeadersTooLarge "headers_too_large" 431 RESOURCE_EXHAUSTED "The request has too many headers, or too large ones.",
+    GatewayFull "gateway_full" 503 RESOURCE_EXHAUSTED "The gateway has no memory to spare for this request.",
+    BadResponse "bad_response" 502 INTERNAL "The actor got the request, and its response was malformed or had too large headers.",
 }
 
 impl Reason {
     pub fn from_name(name: &str) -> Option<Self> {
         Self::ALL.iter().copied().find(|reason| reason.name() == name)
+    }
+
+    /// The body of an HTTP refusal, as `application/problem+json`.
+    pub fn problem_json(self) -> String {
+        let (name, text, status) = (self.name(), self.text(), self.http_status());
+        format!(
+            "{{\"type\":\"urn:rouse:{name}\",\"title\":\"{text}\",\"status\":{status},\"reason\":\"{name}\"}}\n"
+        )
     }
 
     /// Whether waiting may clear it. These are given at the deadline, the rest at once.

@@ -3,14 +3,14 @@ use std::{collections::BTreeMap, rc::Rc};
 use rouse_proto::ActorId;
 
 use super::*;
-use crate::cache::{REFRESH_TIMEOUT, RouteCache, Target};
+use crate::cache::{REFRESH_INTERVAL, RouteCache, Target};
 
 fn actor(number: u8) -> ActorId {
     format!("demo/n{number}").parse().unwrap()
 }
 
 fn put(cache: &mut RouteCache, number: u8, address: &str, valid_until: Millis, now: Millis) {
-    let target = Rc::new(Target::new(&actor(number), address.into()));
+    let target = Rc::new(Target::new(&actor(number), address.into(), None, 0));
     cache.put(&actor(number), target, valid_until, now, &mut fastrand::Rng::with_seed(now));
 }
 
@@ -25,7 +25,7 @@ fn a_busy_route_asks_for_one_refresh_in_good_time() {
     let asked: Vec<_> =
         (NOW..NOW + 4900).filter(|now| cache.get(&actor(0), *now).unwrap().wants_refresh).collect();
     assert!((NOW + 2400..=NOW + 3750).contains(&asked[0]), "{asked:?}");
-    assert!(asked.windows(2).all(|pair| pair[1] - pair[0] == REFRESH_TIMEOUT), "{asked:?}");
+    assert!(asked.windows(2).all(|pair| pair[1] - pair[0] == REFRESH_INTERVAL), "{asked:?}");
 }
 
 #[case]
@@ -40,7 +40,9 @@ fn a_failure_at_an_old_address_leaves_the_new_route_alone() {
 
 #[case]
 fn actors_at_one_address_get_different_pools() {
-    let pool = |id: &str| Target::new(&id.parse().unwrap(), "same".into()).filter_state[1].clone();
+    let pool = |id: &str| {
+        Target::new(&id.parse().unwrap(), "same".into(), None, 0).filter_state[1].clone()
+    };
     assert!(pool("a/b") != pool("b/a") && pool("a/b") != pool("b") && pool("a/b") != pool("b-a"));
 }
 

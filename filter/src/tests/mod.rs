@@ -4,7 +4,9 @@ mod admit;
 mod cache;
 mod config;
 mod formats;
+mod mock;
 mod wait;
+mod worker;
 
 use std::fmt::Debug;
 
@@ -15,10 +17,7 @@ use proptest::{
 use serde_json::{Value, json};
 
 use crate::{
-    Millis,
-    admit::{Admission, Request},
-    config::Config,
-    headers::RequestHead,
+    Millis, admit::Admission, config::Config, headers::RequestHead, request::Request,
     route_metadata::RouteMetadata,
 };
 

@@ -75,7 +75,7 @@ fn lost_calls_are_retried_until_the_requests_own_deadline_and_no_longer() {
                     calls += 1;
                     wait.on_answer(Answer::Lost, now, &mut Obstacles::default(), rng)
                 }
-                Step::Sleep { until } => {
+                Step::Pause { until } => {
                     assert!(now < until && until <= deadline.min(now + 200));
                     now = until;
                     wait.on_time(now)
@@ -94,7 +94,7 @@ fn replays_slow_down_and_then_stop() {
     let first_step =
         |replays, hold| Wait::start(Request { replays, ..request_holding(hold) }, NOW).1;
     assert_eq!(first_step(1, 5000), Step::Call { timeout: 5000 });
-    assert_eq!(first_step(2, 5000), Step::Sleep { until: NOW + 50 });
+    assert_eq!(first_step(2, 5000), Step::Pause { until: NOW + 50 });
     for (replays, hold) in [(2, 50), (15, 60_000), (u8::MAX, 60_000)] {
         assert_eq!(first_step(replays, hold), Step::Refuse(Reason::StaleRoute));
     }

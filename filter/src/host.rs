@@ -1,0 +1,74 @@
+//! What a worker needs from Envoy. Nothing here decides anything.
+
+use crate::{Millis, cache::Target, refusal::Refusal};
+
+pub type StreamId = u32;
+pub type CallId = u32;
+pub type MetricId = u32;
+
+/// Header names and values, or the keys and values of route metadata.
+pub trait Pairs {
+    fn pairs(&self) -> impl Iterator<Item = (&[u8], &[u8])>;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cluster {
+    Usual,
+    Fallback,
+}
+
+pub struct Call<'a> {
+    pub cluster: Cluster,
+    pub method: &'static str,
+    pub message: &'a [u8],
+    pub metadata: &'a [(&'static str, Vec<u8>)],
+    pub timeout: Millis,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct BodyProgress {
+    pub bytes: u64,
+    pub is_complete: bool,
+}
+
+/// No method calls back into the worker.
+pub trait Host {
+    type Pairs: Pairs;
+
+    fn now(&self) -> Millis;
+    fn random_seed(&self) -> u64;
+    fn warn(&self, message: &str);
+    /// While it is on, the worker's `on_tick` runs about every 10 ms.
+    fn set_ticking(&self, is_on: bool);
+
+    fn define_counter(&self, name: &str) -> Option<MetricId>;
+    /// All the workers of an Envoy share its value.
+    fn define_gauge(&self, name: &str) -> Option<MetricId>;
+    fn add_to_metric(&self, metric: MetricId, amount: i64);
+    fn read_metric(&self, metric: MetricId) -> u64;
+
+    /// `None` if Envoy turned it down at once: no such cluster, or no healthy host in it. A call
+    /// made while a request is current may end with that request.
+    fn call(&self, call: &Call) -> Option<CallId>;
+    fn cancel_call(&self, call: CallId);
+
+    /// Makes a request the current one, which all the methods below are about. In a request's own
+    /// callbacks it is current already. `false` if it has ended.
+    fn enter(&self, stream: StreamId) -> bool;
+    fn request_headers(&self) -> Self::Pairs;
+    fn route_metadata(&self) -> Self::Pairs;
+    fn body_progress(&self) -> BodyProgress;
+    fn set_request_header(&self, name: &str, value: &str);
+    fn remove_request_header(&self, name: &str);
+    /// For the rest of Envoy to read, as `wasm.NAME` in filter state.
+    fn set_state(&self, name: &str, value: &str);
+    /// `false` if this Envoy cannot do that.
+    fn set_upstream(&self, target: &Target) -> bool;
+    fn resume(&self);
+    /// `details` shows in Envoy's access log.
+    fn refuse(&self, refusal: &Refusal, details: &str);
+
+    fn response_headers(&self) -> Self::Pairs;
+    fn set_response_header(&self, name: &str, value: &str);
+    fn could_not_connect(&self) -> bool;
+}

@@ -1,0 +1,32 @@
+//! A request that names an actor.
+
+use rouse_proto::{ActorId, v1::Mode};
+
+use crate::Millis;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Request {
+    pub actor: ActorId,
+    pub mode: Mode,
+    pub arrived: Millis,
+    pub deadline: Millis,
+    pub is_grpc: bool,
+    /// When the client's `grpc-timeout` ends.
+    pub grpc_deadline: Option<Millis>,
+    /// `None` while it is not known.
+    pub body_bytes: Option<u64>,
+    pub replayable: bool,
+    /// How many addresses have turned it away, and the last of them.
+    pub replays: u8,
+    pub failed_address: Option<String>,
+    pub waited: bool,
+    /// How often it has come back to a gateway from an address of this same actor.
+    pub returns: u8,
+}
+
+impl Request {
+    /// `None` unless it waited for a resume.
+    pub fn time_held(&self, now: Millis) -> Option<Millis> {
+        self.waited.then(|| now.saturating_sub(self.arrived))
+    }
+}

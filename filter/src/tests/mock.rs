@@ -1,0 +1,261 @@
+//! An Envoy that only records what it is told.
+
+use std::{cell::RefCell, collections::BTreeMap, rc::Rc};
+
+use prost::Message;
+use rouse_proto::v1::{WakeRequest, WakeResponse, wake_response::Outcome};
+
+use super::{Millis, NOW, Value, parse_config};
+use crate::{
+    cache::Target,
+    host::{BodyProgress, Call, CallId, Cluster, Host, MetricId, Pairs, StreamId},
+    refusal::Refusal,
+    worker::{Flow, Worker},
+};
+
+pub type Headers = BTreeMap<String, String>;
+
+impl Pairs for Headers {
+    fn pairs(&self) -> impl Iterator<Item = (&[u8], &[u8])> {
+        self.iter().map(|(name, value)| (name.as_bytes(), value.as_bytes()))
+    }
+}
+
+fn headers(pairs: &[(&str, &str)]) -> Headers {
+    pairs.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect()
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Stream {
+    pub request: Headers,
+    pub response: Headers,
+    pub state: Headers,
+    pub body: BodyProgress,
+    pub upstream: Option<(String, Vec<u8>)>,
+    pub is_paused: bool,
+    pub refusal: Option<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct SentCall {
+    pub id: CallId,
+    pub cluster: Cluster,
+    pub method: &'static str,
+    pub message: WakeRequest,
+    pub timeout: Millis,
+    /// The request that was current.
+    pub stream: Option<StreamId>,
+}
+
+#[derive(Default)]
+pub struct Record {
+    pub now: Millis,
+    pub is_ticking: bool,
+    pub streams: BTreeMap<StreamId, Stream>,
+    pub calls: Vec<SentCall>,
+    pub clusters_down: Vec<Cluster>,
+    pub metrics: Vec<(String, i64)>,
+    pub warnings: Vec<String>,
+    current: Option<StreamId>,
+    last_id: u32,
+}
+
+#[derive(Clone)]
+pub struct Mock(Rc<RefCell<Record>>);
+
+impl Mock {
+    fn current<T>(&self, act: impl FnOnce(&mut Stream) -> T) -> T {
+        let record = &mut *self.0.borrow_mut();
+        act(record.streams.get_mut(&record.current.unwrap()).unwrap())
+    }
+}
+
+impl Host for Mock {
+    type Pairs = Headers;
+
+    fn now(&self) -> Millis {
+        self.0.borrow().now
+    }
+
+    fn random_seed(&self) -> u64 {
+        0
+    }
+
+    fn warn(&self, message: &str) {
+        self.0.borrow_mut().warnings.push(message.into());
+    }
+
+    fn set_ticking(&self, is_on: bool) {
+        self.0.borrow_mut().is_ticking = is_on;
+    }
+
+    fn define_counter(&self, name: &str) -> Option<MetricId> {
+        let metrics = &mut self.0.borrow_mut().metrics;
+        metrics.push((name.into(), 0));
+        Some(metrics.len() as u32 - 1)
+    }
+
+    fn define_gauge(&self, name: &str) -> Option<MetricId> {
+        self.define_counter(name)
+    }
+
+    fn add_to_metric(&self, metric: MetricId, amount: i64) {
+        self.0.borrow_mut().metrics[metric as usize].1 += amount;
+    }
+
+    fn read_metric(&self, metric: MetricId) -> u64 {
+        self.0.borrow().metrics[metric as usize].1.try_into().unwrap()
+    }
+
+    fn call(&self, &Call { cluster, method, message, timeout, .. }: &Call) -> Option<CallId> {
+        let record = &mut *self.0.borrow_mut();
+        if record.clusters_down.contains(&cluster) {
+            return None;
+        }
+        record.last_id += 1;
+        let (id, message) = (record.last_id, WakeRequest::decode(message).unwrap());
+        record.calls.push(SentCall {
+            id,
+            cluster,
+            method,
+            message,
+            timeout,
+            stream: record.current,
+        });
+        Some(id)
+    }
+
+    fn cancel_call(&self, call: CallId) {
+        self.0.borrow_mut().calls.retain(|sent| sent.id != call);
+    }
+
+    fn enter(&self, stream: StreamId) -> bool {
+        let record = &mut *self.0.borrow_mut();
+        record.current = record.streams.contains_key(&stream).then_some(stream);
+        record.current.is_some()
+    }
+
+    fn request_headers(&self) -> Headers {
+        self.current(|stream| stream.request.clone())
+    }
+
+    fn route_metadata(&self) -> Headers {
+        Headers::new()
+    }
+
+    fn body_progress(&self) -> BodyProgress {
+        self.current(|stream| stream.body)
+    }
+
+    fn set_request_header(&self, name: &str, value: &str) {
+        self.current(|stream| stream.request.insert(name.into(), value.into()));
+    }
+
+    fn remove_request_header(&self, name: &str) {
+        self.current(|stream| stream.request.remove(name));
+    }
+
+    fn set_state(&self, name: &str, value: &str) {
+        self.current(|stream| stream.state.insert(name.into(), value.into()));
+    }
+
+    fn set_upstream(&self, target: &Target) -> bool {
+        let upstream = (target.address.clone(), target.filter_state[1].clone());
+        self.current(|stream| stream.upstream.replace(upstream).is_none())
+    }
+
+    fn resume(&self) {
+        self.current(|stream| assert!(std::mem::take(&mut stream.is_paused)));
+    }
+
+    fn refuse(&self, _: &Refusal, details: &str) {
+        self.current(|stream| assert_eq!(stream.refusal.replace(details.into()), None));
+    }
+
+    fn response_headers(&self) -> Headers {
+        self.current(|stream| stream.response.clone())
+    }
+
+    fn set_response_header(&self, name: &str, value: &str) {
+        self.current(|stream| stream.response.insert(name.into(), value.into()));
+    }
+
+    fn could_not_connect(&self) -> bool {
+        false
+    }
+}
+
+/// A worker, and the means to make things happen to it.
+pub struct Envoy {
+    worker: Worker<Mock>,
+    host: Mock,
+}
+
+impl Envoy {
+    pub fn with(keys: Value) -> Self {
+        let host = Mock(Rc::new(RefCell::new(Record { now: NOW, ..Record::default() })));
+        Self { worker: Worker::new(host.clone(), parse_config(keys).unwrap()), host }
+    }
+
+    pub fn record(&self) -> std::cell::RefMut<'_, Record> {
+        self.host.0.borrow_mut()
+    }
+
+    pub fn stream(&self, id: StreamId) -> Stream {
+        self.record().streams[&id].clone()
+    }
+
+    pub fn metric(&self, name: &str) -> i64 {
+        let name = format!("rouse.filter.{name}");
+        self.record().metrics.iter().find(|(known, _)| *known == name).unwrap().1
+    }
+
+    /// It has a body if it is a POST.
+    pub fn request(&mut self, pairs: &[(&str, &str)]) -> StreamId {
+        let id = {
+            let mut record = self.record();
+            record.last_id += 1;
+            let id = record.last_id;
+            record.streams.insert(id, Stream { request: headers(pairs), ..Stream::default() });
+            id
+        };
+        self.host.enter(id);
+        let flow = self.worker.on_request_headers(id, !pairs.contains(&(":method", "POST")));
+        self.host.current(|stream| stream.is_paused = flow == Flow::Pause);
+        id
+    }
+
+    pub fn respond(&mut self, id: StreamId, pairs: &[(&str, &str)]) {
+        self.host.enter(id);
+        self.host.current(|stream| stream.response = headers(pairs));
+        self.worker.on_response_headers(id);
+    }
+
+    pub fn end(&mut self, id: StreamId) {
+        self.record().streams.remove(&id);
+        self.worker.on_stream_end(id);
+    }
+
+    /// Answers the oldest call, or fails it.
+    pub fn answer(&mut self, outcome: Option<Outcome>) -> SentCall {
+        let body = outcome.map(|outcome| WakeResponse { outcome: Some(outcome) }.encode_to_vec());
+        self.answer_at(0, body)
+    }
+
+    pub fn answer_at(&mut self, index: usize, body: Option<Vec<u8>>) -> SentCall {
+        let call = self.record().calls.remove(index);
+        self.record().current = None;
+        self.worker.on_answer(call.id, body.as_deref());
+        call
+    }
+
+    pub fn pass(&mut self, time: Millis) {
+        for _ in 0..time / 10 {
+            self.record().now += 10;
+            self.record().current = None;
+            if self.record().is_ticking {
+                self.worker.on_tick();
+            }
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! `Host`, as proxy-wasm host calls. Those whose result is dropped fail only for a request that
+//! has ended, and then there is nothing left to do.
+
+use std::time::Duration;
+
+use proxy_wasm::{
+    hostcalls,
+    types::{LogLevel, MapType, MetricType},
+};
+use rouse_proto::SERVICE;
+
+use super::abi;
+use crate::{
+    Millis,
+    cache::Target,
+    config::Coordinator,
+    host::{BodyProgress, Call, CallId, Cluster, Host, MetricId, Pairs, StreamId},
+    refusal::Refusal,
+    wire,
+};
+
+const TICK: Duration = Duration::from_millis(10);
+const CONNECT_FAILURE_FLAG: u8 = 0x20;
+
+pub struct WasmHost {
+    usual_service: String,
+    fallback_service: Option<String>,
+}
+
+impl WasmHost {
+    pub fn new(coordinator: &Coordinator) -> Result<Self, String> {
+        let (usual_service, fallback_service) = coordinator.services()?;
+        Ok(Self { usual_service, fallback_service })
+    }
+}
+
+pub struct Serialized(Vec<u8>);
+
+impl Pairs for Serialized {
+    fn pairs(&self) -> impl Iterator<Item = (&[u8], &[u8])> {
+        wire::pairs(&self.0)
+    }
+}
+
+impl Host for WasmHost {
+    type Pairs = Serialized;
+
+    fn now(&self) -> Millis {
+        abi::now()
+    }
+
+    fn random_seed(&self) -> u64 {
+        abi::random_seed()
+    }
+
+    fn warn(&self, message: &str) {
+        abi::log(LogLevel::Warn, message);
+    }
+
+    fn set_ticking(&self, is_on: bool) {
+        let _ = hostcalls::set_tick_period(if is_on { TICK } else { Duration::ZERO });
+    }
+
+    fn define_counter(&self, name: &str) -> Option<MetricId> {
+        hostcalls::define_metric(MetricType::Counter, name).ok()
+    }
+
+    fn define_gauge(&self, name: &str) -> Option<MetricId> {
+        hostcalls::define_metric(MetricType::Gauge, name).ok()
+    }
+
+    fn add_to_metric(&self, metric: MetricId, amount: i64) {
+        // Envoy refuses an increment of 0.
+        if amount != 0 {
+            let _ = hostcalls::increment_metric(metric, amount);
+        }
+    }
+
+    fn read_metric(&self, metric: MetricId) -> u64 {
+        hostcalls::get_metric(metric).unwrap_or(0)
+    }
+
+    fn call(&self, call: &Call) -> Option<CallId> {
+        let service = match call.cluster {
+            Cluster::Usual => &self.usual_service,
+            Cluster::Fallback => self.fallback_service.as_ref()?,
+        };
+        let metadata = call.metadata.iter().map(|(name, value)| (*name, &value[..])).collect();
+        let (message, timeout) = (Some(call.message), Duration::from_millis(call.timeout));
+        hostcalls::dispatch_grpc_call(service, SERVICE, call.method, metadata, message, timeout)
+            .ok()
+    }
+
+    fn cancel_call(&self, call: CallId) {
+        abi::cancel_call(call);
+    }
+
+    fn enter(&self, stream: StreamId) -> bool {
+        hostcalls::set_effective_context(stream).is_ok()
+    }
+
+    fn request_headers(&self) -> Serialized {
+        Serialized(abi::header_map(MapType::HttpRequestHeaders))
+    }
+
+    fn route_metadata(&self) -> Serialized {
+        Serialized(abi::property(b"xds\0route_metadata\0filter_metadata\0rouse"))
+    }
+
+    fn body_progress(&self) -> BodyProgress {
+        let size = abi::property(b"request\0size").first_chunk().copied().unwrap_or_default();
+        // A request has a duration once its last byte has come.
+        let is_complete = !abi::property(b"request\0duration").is_empty();
+        BodyProgress { bytes: u64::from_le_bytes(size), is_complete }
+    }
+
+    fn set_request_header(&self, name: &str, value: &str) {
+        let _ = hostcalls::set_map_value(MapType::HttpRequestHeaders, name, Some(value));
+    }
+
+    fn remove_request_header(&self, name: &str) {
+        let _ = hostcalls::remove_map_value(MapType::HttpRequestHeaders, name);
+    }
+
+    fn set_state(&self, name: &str, value: &str) {
+        let _ = hostcalls::set_property(vec![name], Some(value.as_bytes()));
+    }
+
+    fn set_upstream(&self, target: &Target) -> bool {
+        let set = |state: &Vec<u8>| {
+            hostcalls::call_foreign_function("set_envoy_filter_state", Some(state))
+        };
+        target.filter_state.iter().all(|state| set(state).is_ok())
+    }
+
+    fn resume(&self) {
+        let _ = hostcalls::resume_http_request();
+    }
+
+    fn refuse(&self, refusal: &Refusal, details: &str) {
+        abi::send_refusal(refusal, details);
+    }
+
+    fn response_headers(&self) -> Serialized {
+        Serialized(abi::header_map(MapType::HttpResponseHeaders))
+    }
+
+    fn set_response_header(&self, name: &str, value: &str) {
+        let _ = hostcalls::set_map_value(MapType::HttpResponseHeaders, name, Some(value));
+    }
+
+    fn could_not_connect(&self) -> bool {
+        let flags = abi::property(b"response\0flags");
+        flags.first().is_some_and(|low_byte| low_byte & CONNECT_FAILURE_FLAG != 0)
+    }
+}

@@ -1,0 +1,5 @@
+//! The filter in Envoy's proxy-wasm runtime.
+
+mod abi;
+mod callbacks;
+mod host;

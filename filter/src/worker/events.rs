@@ -1,0 +1,101 @@
+//! What happens between a request's own callbacks: answers from coordinators, and the tick.
+
+use prost::Message;
+use rouse_proto::{
+    Reason,
+    v1::{PeekRequest, PeekResponse},
+};
+
+use super::{
+    counters::Count,
+    holding::Occasion,
+    state::{Caller, Worker, pop_due},
+};
+use crate::{
+    Millis,
+    host::{CallId, Host},
+    obstacles::PEEK_TIMEOUT,
+    wait::Answer,
+};
+
+const CALLS_PER_TICK: usize = 64;
+/// Long, because a late answer from a slow coordinator still extends the route.
+const REFRESH_TIMEOUT: Millis = 5000;
+
+impl<H: Host> Worker<H> {
+    /// `body` is `None` if the call failed.
+    pub fn on_answer(&mut self, call: CallId, body: Option<&[u8]>) {
+        let Some(caller) = self.calls.remove(&call) else { return };
+        let now = self.host.now();
+        if body.is_some() {
+            self.obstacles.note_answer(now);
+        }
+        let body = body.unwrap_or_default();
+        match caller {
+            Caller::Request(stream) => {
+                self.attend(stream, Occasion::Answered(Answer::decode(body)))
+            }
+            Caller::Refresh { actor, called } => match Answer::decode(body) {
+                Answer::Route { address, valid, .. } => {
+                    self.learn(&actor, address, called.saturating_add(valid), now);
+                }
+                Answer::Refusal { reason, .. }
+                    if !reason.is_transient() && reason != Reason::TooManyWaiters =>
+                {
+                    self.forget(&actor);
+                }
+                // The route stays until its promise ends.
+                Answer::Refusal { .. } | Answer::Lost => {}
+            },
+            Caller::Peek(actor) => {
+                let response = PeekResponse::decode(body).unwrap_or_default();
+                if let Some(reason) = Reason::from_name(&response.reason) {
+                    self.obstacles.note(&actor, reason, now);
+                }
+            }
+        }
+    }
+
+    pub fn on_tick(&mut self) {
+        let now = self.host.now();
+        // These two first, while no request is current.
+        self.send_refreshes(now);
+        self.send_peeks(now);
+        while let Some(stream) = pop_due(&mut self.weighings, now) {
+            self.attend(stream, Occasion::WeighingIsDue);
+        }
+        while let Some(stream) = pop_due(&mut self.retries, now) {
+            self.attend(stream, Occasion::RetryIsDue);
+        }
+        let has_counted = self.counters.flush(&self.host);
+        let has_timers =
+            [&self.retries, &self.peeks, &self.weighings].iter().any(|t| !t.is_empty());
+        if !has_counted && !has_timers && self.refreshes.is_empty() {
+            self.is_ticking = false;
+            self.host.set_ticking(false);
+        }
+    }
+
+    fn send_refreshes(&mut self, now: Millis) {
+        for _ in 0..CALLS_PER_TICK {
+            let Some((actor, message)) = self.refreshes.pop_front() else { return };
+            let caller = Caller::Refresh { actor, called: now };
+            self.call("Wake", &message.encode_to_vec(), &[], REFRESH_TIMEOUT, caller);
+            self.count(Count::Refresh);
+        }
+    }
+
+    fn send_peeks(&mut self, now: Millis) {
+        let mut sent = 0;
+        while sent < CALLS_PER_TICK
+            && let Some(stream) = pop_due(&mut self.peeks, now)
+        {
+            let actor = self.held.get(&stream).map(|held| held.wait.request.actor.clone());
+            if let Some(actor) = actor.filter(|actor| self.obstacles.should_peek(actor, now)) {
+                let message = PeekRequest { actor: actor.to_string() }.encode_to_vec();
+                self.call("Peek", &message, &[], PEEK_TIMEOUT, Caller::Peek(actor));
+                sent += 1;
+            }
+        }
+    }
+}

@@ -1,0 +1,13 @@
+//! The filter for one configuration on one of Envoy's threads. `Worker` is in `state`, and each
+//! other file adds one of its jobs.
+
+mod counters;
+mod events;
+mod holding;
+mod requests;
+mod routing;
+mod shared;
+mod state;
+mod uploads;
+
+pub use self::{requests::Flow, state::Worker};

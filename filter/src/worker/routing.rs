@@ -1,0 +1,89 @@
+//! Pointing requests at their actors, and remembering where those are.
+
+use std::rc::Rc;
+
+use rouse_proto::{
+    ActorId, Reason,
+    v1::{Mode, WakeRequest},
+};
+
+use super::state::Worker;
+use crate::{
+    Millis,
+    cache::Target,
+    config::{PoolKey, Routing},
+    headers::{self, RequestHead},
+    host::Host,
+    request::Request,
+    ticket::Ticket,
+};
+
+const LONGEST_REFRESH_QUEUE: usize = 4096;
+
+impl<H: Host> Worker<H> {
+    pub(super) fn cached_target(
+        &mut self,
+        request: &Request,
+        head: &RequestHead,
+        now: Millis,
+    ) -> Option<Rc<Target>> {
+        let mut shared = self.shared.borrow_mut();
+        let (cache, actor) = (shared.cache.as_mut()?, &request.actor);
+        if let Some(failed) = &request.failed_address {
+            cache.remove_address(actor, failed);
+            return None;
+        }
+        let hit = request.replayable.then(|| cache.get(actor, now))??;
+        // From the tick, since a call made for this request would end with it.
+        if hit.wants_refresh && self.refreshes.len() < LONGEST_REFRESH_QUEUE {
+            let (mode, host) = (Mode::NoWake.into(), head.own_host());
+            let message =
+                WakeRequest { actor: actor.to_string(), mode, host, ..WakeRequest::default() };
+            self.refreshes.push_back((actor.clone(), message));
+        }
+        Some(hit.target)
+    }
+
+    /// Takes note of an address from a coordinator.
+    pub(super) fn learn(
+        &mut self,
+        actor: &ActorId,
+        address: String,
+        valid_until: Millis,
+        now: Millis,
+    ) -> Rc<Target> {
+        let shared = &mut *self.shared.borrow_mut();
+        let wake = shared.wakes.number(actor);
+        let target = Rc::new(Target::new(actor, address, self.config.pool_key, wake));
+        if let Some(cache) = &mut shared.cache {
+            cache.put(actor, target.clone(), valid_until, now, &mut self.rng);
+        }
+        target
+    }
+
+    pub(super) fn forget(&mut self, actor: &ActorId) {
+        if let Some(cache) = &mut self.shared.borrow_mut().cache {
+            cache.remove(actor);
+        }
+    }
+
+    /// Points the current request at its actor.
+    pub(super) fn route(&mut self, request: &Request, target: &Target) -> Result<(), Reason> {
+        for (name, pattern) in &self.config.actor_host_headers {
+            let host = pattern.host(&request.actor).ok_or(Reason::InvalidActor)?;
+            self.host.set_request_header(name, &host);
+        }
+        if self.config.routing == Routing::Existing {
+            return Ok(());
+        }
+        self.host.set_request_header(headers::TICKET, &Ticket::write(request, &target.address));
+        if self.config.pool_key == Some(PoolKey::FilterState) && target.wake > 0 {
+            self.host.set_state("rouse.wake", itoa::Buffer::new().format(target.wake));
+        }
+        if !self.host.set_upstream(target) {
+            self.warn(|_| "rouse cannot set the upstream address; use Envoy 1.37 or later".into());
+            return Err(Reason::StaleRoute);
+        }
+        Ok(())
+    }
+}
