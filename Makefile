@@ -41,7 +41,7 @@ install: build
 test: test-code test-upgrade test-demo test-manifests test-install test-partition
 
 test-code: tools build
-	@$(TOOL) wasm-bindgen-test-runner node prometheus firefox geckodriver redis-6 redis-7
+	@$(TOOL) wasm-bindgen-test-runner node prometheus firefox geckodriver redis-6 redis-7 envoy-oldest
 	$(BIN)/wasm-cargo test --locked --package rouse-filter
 	$(TESTS)
 

@@ -5,6 +5,7 @@ pub mod backend;
 pub mod cli;
 pub mod valkey;
 
+mod descriptors;
 mod doctor;
 mod envoy;
 mod net;

@@ -2,45 +2,64 @@
 
 use std::{net::SocketAddr, time::Duration};
 
+use anyhow::{anyhow, ensure};
 use async_trait::async_trait;
 use bytes::Bytes;
-use http::{Request, header};
+use http::{Request, StatusCode, header};
 use http_body_util::Empty;
 use hyper_util::rt::TokioIo;
 use rouse_core::ready::{Prober, ReadyCheck};
 use tokio::{net::TcpStream, time::timeout};
 
-const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
+/// Short, because a lost SYN is sent again ever more slowly, and a new try does better.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 
-pub struct NetworkProber;
+pub struct NetworkProber {
+    /// For one probe.
+    pub timeout: Duration,
+}
 
 #[async_trait]
 impl Prober for NetworkProber {
-    async fn probe(&self, check: &ReadyCheck, address: SocketAddr) -> Result<(), String> {
-        let probe = async {
-            match check {
-                ReadyCheck::None => Ok(()),
-                ReadyCheck::Tcp => Ok(TcpStream::connect(address).await.map(drop)?),
-                ReadyCheck::Http(path) => {
-                    get(TcpStream::connect(address).await?, address, path).await
-                }
-            }
-        };
-        let result =
-            timeout(PROBE_TIMEOUT, probe).await.unwrap_or_else(|elapsed| Err(elapsed.into()));
+    async fn probe(
+        &self,
+        check: &ReadyCheck,
+        address: SocketAddr,
+        host: Option<&str>,
+    ) -> Result<(), String> {
+        let result = timeout(self.timeout, run(check, address, host)).await;
+        let result = result.unwrap_or_else(|_| Err(anyhow!("no answer within --ready-timeout")));
         result.map_err(|error| format!("--ready-check {check} failed at {address}: {error:#}"))
     }
 }
 
-async fn get(stream: TcpStream, address: SocketAddr, path: &str) -> anyhow::Result<()> {
-    let (mut sender, connection) =
-        hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
+async fn run(check: &ReadyCheck, address: SocketAddr, host: Option<&str>) -> anyhow::Result<()> {
+    let (path, is_ready): (_, fn(StatusCode) -> bool) = match check {
+        ReadyCheck::None => return Ok(()),
+        ReadyCheck::Tcp => return connect(address).await.map(drop),
+        ReadyCheck::HttpAnswer => ("/", |status| !(502..=504).contains(&status.as_u16())),
+        ReadyCheck::Http(path) => (path.as_str(), |status| status.is_success()),
+    };
+    let mut status = get(address, &address.to_string(), path).await?;
+    // Many frameworks turn down a host that they do not know.
+    if let Some(host) = host.filter(|_| status.is_client_error()) {
+        status = get(address, host, path).await?;
+    }
+    ensure!(is_ready(status), "it answered {status}");
+    Ok(())
+}
+
+async fn connect(address: SocketAddr) -> anyhow::Result<TcpStream> {
+    Ok(timeout(CONNECT_TIMEOUT, TcpStream::connect(address)).await??)
+}
+
+async fn get(address: SocketAddr, host: &str, path: &str) -> anyhow::Result<StatusCode> {
+    let io = TokioIo::new(connect(address).await?);
+    let (mut sender, connection) = hyper::client::conn::http1::handshake(io).await?;
     let request = Request::get(path)
-        .header(header::HOST, address.to_string())
+        .header(header::HOST, host)
         .header(header::CONNECTION, "close")
         .body(Empty::<Bytes>::new())?;
     let _connection = tokio_util::task::AbortOnDropHandle::new(tokio::spawn(connection));
-    let status = sender.send_request(request).await?.status();
-    anyhow::ensure!(status.is_success(), "it answered {status}");
-    Ok(())
+    Ok(sender.send_request(request).await?.status())
 }

@@ -71,3 +71,12 @@ groups:
     annotations:
       summary: Coordinators keep crashing, freezing or losing Valkey while they hold leases.
       runbook: docs/runbook.md#coordinator_unavailable
+
+  - alert: RouseAccessLogIsNotRead
+    # Envoy drops no line, so they fill its memory until it refuses every request.
+    expr: envoy_filesystem_write_total_buffered > 16000000
+    for: 1m
+    labels: { severity: critical }
+    annotations:
+      summary: Envoy {{ $labels.instance }} holds {{ $value | humanize }} bytes of access log that it cannot write.
+      runbook: docs/runbook.md#gateway_full

@@ -5,8 +5,8 @@ use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
 use anyhow::Context;
 use axum::body::Body;
 use bytes::Bytes;
-use futures_util::{future::try_join_all, stream};
-use http::{HeaderMap, HeaderValue, Method, Request, Response};
+use futures_util::{SinkExt, StreamExt, future::try_join_all, stream};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response};
 use http_body_util::BodyExt;
 use hyper::{
     body::Incoming,
@@ -17,15 +17,20 @@ use rouse_proto::Reason;
 use rustls::ClientConfig;
 use serde::de::DeserializeOwned;
 use tokio::{
+    io::{AsyncRead, AsyncWrite},
     net::TcpStream,
     time::{Instant, sleep_until, timeout},
 };
 use tokio_rustls::{TlsConnector, client::TlsStream};
+use tokio_tungstenite::{
+    WebSocketStream,
+    tungstenite::{Message, protocol::Role},
+};
 use tokio_util::{either::Either, task::AbortOnDropHandle};
 
 use crate::{
     host::{ACT_ID, Echo},
-    server::header,
+    server::{MOST_HEADER_BYTES, MOST_HEADERS, header},
 };
 
 /// Above the longest hold.
@@ -50,11 +55,22 @@ pub async fn connect_breakable_http2(address: SocketAddr) -> (Http2, Breaker) {
         TcpStream::connect(address).await.and_then(TcpStream::into_std).expect("a connection");
     let breaker = Breaker(tcp.try_clone().expect("a descriptor"));
     let tcp = tcp.set_nodelay(true).and_then(|()| TcpStream::from_std(tcp)).expect("a socket");
+    (shake_hands(tcp).await, breaker)
+}
+
+/// As a browser does.
+pub async fn connect_http2_over_tls(address: SocketAddr, tls: &ClientConfig) -> Http2 {
+    let mut tls = tls.clone();
+    tls.alpn_protocols = vec![b"h2".to_vec()];
+    shake_hands(connect(address, Some(tls.into())).await.expect("a connection")).await
+}
+
+async fn shake_hands(io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) -> Http2 {
     let mut builder = http2::Builder::new(TokioExecutor::new());
-    builder.max_concurrent_reset_streams(100_000);
-    let (sender, connection) = builder.handshake(TokioIo::new(tcp)).await.expect("a handshake");
+    builder.max_concurrent_reset_streams(100_000).max_header_list_size(MOST_HEADER_BYTES);
+    let (sender, connection) = builder.handshake(TokioIo::new(io)).await.expect("a handshake");
     tokio::spawn(connection);
-    (sender, breaker)
+    sender
 }
 
 pub struct Breaker(std::net::TcpStream);
@@ -87,12 +103,13 @@ pub struct Call {
     request: Request<Body>,
     http2: Option<Http2>,
     tls: Option<Arc<ClientConfig>>,
+    is_websocket: bool,
 }
 
 impl Call {
     pub fn new(address: SocketAddr, authority: &str) -> Self {
         let (authority, request) = (authority.to_owned(), Request::default());
-        Self { address, authority, request, http2: None, tls: None }
+        Self { address, authority, request, http2: None, tls: None, is_websocket: false }
     }
 
     pub fn get(address: SocketAddr, path: &str) -> Self {
@@ -109,9 +126,11 @@ impl Call {
         self
     }
 
-    pub fn header(mut self, name: &'static str, value: impl AsRef<[u8]>) -> Self {
+    pub fn header(mut self, name: &str, value: impl AsRef<[u8]>) -> Self {
         let value = HeaderValue::from_bytes(value.as_ref()).expect("a header value");
-        self.request.headers_mut().append(name, value);
+        self.request
+            .headers_mut()
+            .append(name.parse::<HeaderName>().expect("a header name"), value);
         self
     }
 
@@ -134,6 +153,11 @@ impl Call {
         self.post(Body::from_stream(stream::iter(chunks.into_iter().map(Ok::<_, Infallible>))))
     }
 
+    /// Its reply's body is then what came back for one message.
+    pub fn websocket(self) -> Self {
+        Self { is_websocket: true, ..self }.path("/websocket").header("sec-websocket-version", "13")
+    }
+
     pub fn over(self, connection: &Http2) -> Self {
         Self { http2: Some(connection.clone()), ..self }
     }
@@ -153,8 +177,14 @@ impl Call {
     pub async fn try_send(self) -> anyhow::Result<Reply> {
         let started = Instant::now();
         let exchange = async {
-            let (head, body) = self.open().await?.into_parts();
-            let body = body.collect().await?.to_bytes();
+            let (is_websocket, mut response) = (self.is_websocket, self.open().await?);
+            let is_open = is_websocket && response.status().as_u16() < 300;
+            let upgrade = is_open.then(|| hyper::upgrade::on(&mut response));
+            let (head, body) = response.into_parts();
+            let body = match upgrade {
+                Some(upgrade) => exchange_message(upgrade.await?).await?,
+                None => body.collect().await?.to_bytes(),
+            };
             let (status, headers) = (head.status.as_u16(), head.headers);
             Ok(Reply { status, headers, body, took: started.elapsed() })
         };
@@ -162,17 +192,38 @@ impl Call {
     }
 
     async fn open(self) -> anyhow::Result<Response<Incoming>> {
-        let Self { address, authority, mut request, http2, tls } = self;
+        let Self { address, authority, mut request, http2, tls, is_websocket } = self;
         if let Some(mut sender) = http2 {
             *request.uri_mut() = format!("http://{authority}{}", request.uri()).parse()?;
+            if is_websocket {
+                *request.method_mut() = Method::CONNECT;
+                request.extensions_mut().insert(hyper::ext::Protocol::from_static("websocket"));
+            }
             return Ok(sender.send_request(request).await?);
+        }
+        if is_websocket {
+            for (name, value) in [
+                ("connection", "upgrade"),
+                ("upgrade", "websocket"),
+                ("sec-websocket-key", "AAAAAAAAAAAAAAAAAAAAAA=="),
+            ] {
+                request.headers_mut().insert(name, value.parse()?);
+            }
         }
         request.headers_mut().insert("host", authority.parse()?);
         let io = TokioIo::new(connect(address, tls).await?);
-        let (mut sender, connection) = http1::handshake(io).await?;
-        tokio::spawn(connection);
+        let (mut sender, connection) =
+            http1::Builder::new().max_headers(MOST_HEADERS).handshake(io).await?;
+        tokio::spawn(connection.with_upgrades());
         Ok(sender.send_request(request).await?)
     }
+}
+
+async fn exchange_message(upgraded: hyper::upgrade::Upgraded) -> anyhow::Result<Bytes> {
+    let mut socket =
+        WebSocketStream::from_raw_socket(TokioIo::new(upgraded), Role::Client, None).await;
+    socket.send(Message::text("ping")).await?;
+    Ok(socket.next().await.context("it closed")??.into_data())
 }
 
 #[derive(Debug)]

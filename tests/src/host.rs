@@ -139,9 +139,11 @@ impl Host {
         let path = request.uri().path().to_owned();
         match path.split('/').skip(1).collect::<Vec<_>>()[..] {
             _ if is_grpc => Some(echo_grpc(request, &actor)),
-            ["websocket"] => Some(echo_websocket(request)),
+            ["websocket"] => echo_websocket(request),
             ["events", count, gap] => respond(200, events(count.parse().ok()?, gap.parse().ok()?)),
             ["status", status] => respond(status.parse().ok()?, "the actor's own"),
+            ["headers", count, size] => with_headers(count.parse().ok()?, size.parse().ok()?),
+            ["bytes", size] => respond(200, vec![b'x'; size.parse().ok()?]),
             ["reset"] => self.describe(request, actor).await.and(None),
             _ => self.describe(request, actor).await,
         }
@@ -213,8 +215,15 @@ fn echo_grpc(request: Request<Body>, actor: &str) -> Response<Body> {
     response.body(Body::new(body)).expect("valid headers")
 }
 
-fn echo_websocket(request: Request<Body>) -> Response<Body> {
-    let accept = derive_accept_key(header(request.headers(), "sec-websocket-key").as_bytes());
+fn with_headers(count: usize, size: usize) -> Answer {
+    let names = (0..count).map(|number| format!("x-{number}"));
+    let response = names.fold(Response::builder(), |all, name| all.header(name, "v".repeat(size)));
+    response.body(Body::empty()).ok()
+}
+
+/// `None` without a key, which any HTTP/1 server demands.
+fn echo_websocket(request: Request<Body>) -> Answer {
+    let accept = derive_accept_key(request.headers().get("sec-websocket-key")?.as_bytes());
     tokio::spawn(async move {
         let io = TokioIo::new(hyper::upgrade::on(request).await.ok()?);
         let mut socket = WebSocketStream::from_raw_socket(io, Role::Server, None).await;
@@ -228,7 +237,7 @@ fn echo_websocket(request: Request<Body>) -> Response<Body> {
         .header("connection", "upgrade")
         .header("upgrade", "websocket")
         .header("sec-websocket-accept", accept);
-    response.body(Body::empty()).expect("valid headers")
+    response.body(Body::empty()).ok()
 }
 
 fn events(count: u64, gap_ms: u64) -> Body {

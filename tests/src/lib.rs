@@ -2,6 +2,7 @@
 //! and scripted stand-ins for everything that is not Rouse's. A step that fails panics.
 
 pub mod ateapi;
+pub mod browser;
 pub mod capacity;
 pub mod certs;
 pub mod client;

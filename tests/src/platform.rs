@@ -1,6 +1,9 @@
 //! A scripted platform behind the HTTP backend API. It keeps a record of every call.
 
-use std::{collections::HashMap, convert::Infallible, future::pending, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap, convert::Infallible, future::pending, net::SocketAddr, sync::Arc,
+    time::Duration,
+};
 
 use axum::body::Body;
 use futures_util::{StreamExt, stream};
@@ -205,6 +208,12 @@ impl Platform {
             });
         }
         host
+    }
+
+    /// Has lookups say that the actor runs there, with a promise of a minute if `is_cached`.
+    pub fn place(&self, actor: &str, address: SocketAddr, is_cached: bool) {
+        let route = json!({"address": address, "route_ttl_ms": if is_cached { 60_000 } else { 0 }});
+        self.script(actor, |script| script.lookup = Reply::Body(route.to_string()));
     }
 
     /// Starts many actors on one host, which answers for them all as `shared/host`.

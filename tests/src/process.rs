@@ -173,6 +173,14 @@ impl Process {
         pages.expect("it runs") * rustix::param::page_size() as u64
     }
 
+    pub fn peak_resident_bytes(&self) -> u64 {
+        let status =
+            fs::read_to_string(format!("/proc/{}/status", self.child.id())).expect("it runs");
+        let kibibytes =
+            status.split_once("VmHWM:").and_then(|(_, rest)| rest.split_whitespace().next());
+        kibibytes.and_then(|number| number.parse::<u64>().ok()).expect("a figure") << 10
+    }
+
     /// Of the threads that it has now. The process's own total counts only whole ticks.
     pub fn cpu_time(&self) -> Duration {
         let nanos =

@@ -14,7 +14,11 @@ use tokio::{
     task::JoinHandle,
 };
 use tokio_rustls::TlsAcceptor;
-use tokio_util::{either::Either, sync::CancellationToken};
+use tokio_util::{either::Either, sync::CancellationToken, task::TaskTracker};
+
+/// Above any limit of the gateway's.
+pub const MOST_HEADERS: usize = 4000;
+pub const MOST_HEADER_BYTES: u32 = 1 << 20;
 
 /// `None` closes the connection without an answer.
 pub type Answer = Option<Response<Body>>;
@@ -40,6 +44,7 @@ struct Shared {
     tls: Option<Tls>,
     go_away: Arc<Mutex<CancellationToken>>,
     dead: CancellationToken,
+    tasks: TaskTracker,
 }
 
 impl Server {
@@ -59,7 +64,8 @@ impl Server {
         };
         let listener = listen().unwrap_or_else(|error| panic!("{address}: {error}"));
         let handler: Handler = Arc::new(move |request| Box::pin(handler(request)));
-        let shared = Shared { handler, tls, go_away: Arc::default(), dead: Default::default() };
+        let (go_away, dead, tasks) = Default::default();
+        let shared = Shared { handler, tls, go_away, dead, tasks };
         let accepted = shared.clone();
         let accepting = tokio::spawn(async move {
             while let Ok((tcp, address)) = listener.accept().await {
@@ -74,12 +80,15 @@ impl Server {
         std::mem::take(&mut *self.shared.go_away.lock()).cancel();
     }
 
-    /// Returns once the port is closed.
+    /// Returns once the port and its connections are closed.
     pub async fn kill(mut self) {
         if let Some(accepting) = self.accepting.take() {
             accepting.abort();
             let _ = accepting.await;
         }
+        self.shared.dead.cancel();
+        self.shared.tasks.close();
+        self.shared.tasks.wait().await;
     }
 }
 
@@ -93,7 +102,7 @@ impl Drop for Server {
 impl<F: Future + Send + 'static> Executor<F> for Shared {
     fn execute(&self, task: F) {
         let dead = self.dead.clone();
-        tokio::spawn(async move { drop(dead.run_until_cancelled(task).await) });
+        self.tasks.spawn(async move { drop(dead.run_until_cancelled(task).await) });
     }
 }
 
@@ -114,7 +123,8 @@ impl Shared {
         let (peer, hang_up) = (Peer { address, certificate }, CancellationToken::new());
         let service = Connection { handler: self.handler.clone(), peer, hang_up: hang_up.clone() };
         let mut builder = auto::Builder::new(self.clone());
-        builder.http2().max_concurrent_streams(None);
+        builder.http1().max_headers(MOST_HEADERS);
+        builder.http2().max_concurrent_streams(None).max_header_list_size(MOST_HEADER_BYTES);
         let connection = builder.serve_connection_with_upgrades(TokioIo::new(io), service);
         let mut connection = std::pin::pin!(connection);
         let serve = async {

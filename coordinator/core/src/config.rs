@@ -14,6 +14,8 @@ pub struct Config {
     pub lookup_timeout: Duration,
     pub max_waiters: usize,
     pub max_concurrent_resumes: usize,
+    /// The most lookups at once, and the most probes.
+    pub max_concurrent_checks: usize,
     /// For every actor that `actors` does not list.
     pub defaults: Policy,
     pub actors: HashMap<ActorId, Policy>,

@@ -4,95 +4,116 @@ use std::{net::SocketAddr, num::NonZeroUsize, sync::Arc, time::Duration};
 
 use futures_util::{
     FutureExt,
-    future::{BoxFuture, WeakShared},
+    future::{BoxFuture, Shared, WeakShared},
 };
 use lru::LruCache;
 use parking_lot::Mutex;
 use rouse_proto::ActorId;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use crate::{
     config::Config,
     gate::{Pool, Spaces, Turn},
-    ready::{Hint, Prober, needs_probe},
+    ready::{Hint, Probing, ReadyCheck, probing},
     state::{ActorState, Found},
+    surroundings::Surroundings,
 };
 
-/// Spares an actor a probe for each request that a replay would not save.
-const READY_MEMORY: Duration = Duration::from_millis(500);
-const REMEMBERED_ACTORS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
-const MOST_PROBES: usize = 1024;
+const REMEMBERED_ACTORS: NonZeroUsize = NonZeroUsize::new(20_000).unwrap();
+/// A running actor does not wait for a store that is slow or down.
+const STORE_PATIENCE: Duration = Duration::from_millis(50);
 
-type Placed = (ActorId, SocketAddr);
 type Probe = BoxFuture<'static, Result<(), String>>;
+
+#[derive(Default)]
+struct Memory {
+    host: Option<Arc<str>>,
+    /// Where and when it was last taken for ready.
+    passed: Option<(SocketAddr, Instant)>,
+    under_way: Option<(SocketAddr, WeakShared<Probe>)>,
+}
 
 pub struct Finder {
     config: Arc<Config>,
-    prober: Arc<dyn Prober>,
+    outside: Surroundings,
     spaces: Arc<Spaces>,
     places: Pool,
-    under_way: Mutex<LruCache<Placed, WeakShared<Probe>>>,
-    last_passed: Mutex<LruCache<Placed, Instant>>,
+    actors: Arc<Mutex<LruCache<ActorId, Memory>>>,
 }
 
 impl Finder {
-    pub fn new(config: Arc<Config>, prober: Arc<dyn Prober>, spaces: Arc<Spaces>) -> Self {
-        Self {
-            config,
-            prober,
-            spaces,
-            places: Pool::new(MOST_PROBES),
-            under_way: Mutex::new(LruCache::sparse(REMEMBERED_ACTORS)),
-            last_passed: Mutex::new(LruCache::sparse(REMEMBERED_ACTORS)),
+    pub fn new(config: Arc<Config>, outside: Surroundings, spaces: Arc<Spaces>) -> Self {
+        let actors = Arc::new(Mutex::new(LruCache::sparse(REMEMBERED_ACTORS)));
+        Self { places: Pool::new(config.max_concurrent_checks), config, outside, spaces, actors }
+    }
+
+    /// A host by which the actor is known, for an HTTP ready check.
+    pub fn note_host(&self, actor: &ActorId, host: &Arc<str>) {
+        if !matches!(self.config.policy(actor).ready_check, ReadyCheck::None | ReadyCheck::Tcp) {
+            self.remember(actor, |memory| memory.host = Some(host.clone()));
         }
     }
 
     /// The state of an actor, given what the backend has just said of it.
     pub async fn state(&self, actor: &ActorId, found: Option<Found>, hint: Hint) -> ActorState {
-        let Some(found) = found else { return ActorState::Asleep };
-        let (check, placed) =
-            (&self.config.policy(actor).ready_check, (actor.clone(), found.route.address));
-        let just_passed =
-            self.last_passed.lock().peek(&placed).is_some_and(|at| at.elapsed() < READY_MEMORY);
-        if !needs_probe(check, hint, found.route.address, just_passed) {
-            return ActorState::Awake(found);
-        }
-        match self.probe(&placed).await {
-            Ok(()) => {
-                self.last_passed.lock().put(placed, Instant::now());
-                ActorState::Awake(found)
+        let Some(found) = found else {
+            self.actors.lock().peek_mut(actor).map(|memory| memory.passed.take());
+            return ActorState::Asleep;
+        };
+        let (check, address) = (&self.config.policy(actor).ready_check, found.route.address);
+        let passed = self.actors.lock().peek(actor).and_then(|memory| memory.passed);
+        let passed = passed.filter(|(at, _)| *at == address).map(|(_, when)| when.elapsed());
+        match probing(check, hint, address, passed) {
+            Probing::Never => {}
+            Probing::Aside if !self.is_being_woken(actor).await => {
+                self.remember(actor, |memory| {
+                    memory.passed.as_mut().map(|(_, at)| *at = Instant::now())
+                });
+                (self.outside.spawn)(Box::pin(self.probe(actor, address).map(drop)));
             }
-            Err(cause) => {
-                self.last_passed.lock().pop(&placed);
-                ActorState::Waking(found, cause)
+            Probing::Aside | Probing::First => {
+                if let Err(cause) = self.probe(actor, address).await {
+                    return ActorState::Waking(found, cause);
+                }
             }
         }
+        ActorState::Awake(found)
+    }
+
+    /// A holder keeps its lease until the actor is ready.
+    async fn is_being_woken(&self, actor: &ActorId) -> bool {
+        matches!(timeout(STORE_PATIENCE, self.outside.store.read(actor)).await, Ok(Ok(Some(_))))
     }
 
     /// Callers share one that is under way.
-    async fn probe(&self, placed: &Placed) -> Result<(), String> {
-        let probe = {
-            let mut under_way = self.under_way.lock();
-            under_way.get(placed).and_then(WeakShared::upgrade).unwrap_or_else(|| {
-                let probe = self.new_probe(placed).shared();
-                if let Some(weak) = probe.downgrade() {
-                    under_way.put(placed.clone(), weak);
-                }
+    fn probe(&self, actor: &ActorId, address: SocketAddr) -> Shared<Probe> {
+        self.remember(actor, |memory| {
+            let under_way = memory.under_way.as_ref().filter(|(at, _)| *at == address);
+            under_way.and_then(|(_, probe)| probe.upgrade()).unwrap_or_else(|| {
+                let probe = self.new_probe(actor.clone(), address, memory.host.clone()).shared();
+                memory.under_way = probe.downgrade().map(|probe| (address, probe));
                 probe
             })
-        };
-        let result = probe.await;
-        self.under_way.lock().pop(placed);
-        result
+        })
     }
 
-    fn new_probe(&self, &(ref actor, address): &Placed) -> Probe {
-        let (prober, places, share) =
-            (self.prober.clone(), self.places.clone(), self.spaces.share(actor));
-        let check = self.config.policy(actor).ready_check.clone();
+    fn new_probe(&self, actor: ActorId, address: SocketAddr, host: Option<Arc<str>>) -> Probe {
+        let (prober, places, actors) =
+            (self.outside.prober.clone(), self.places.clone(), self.actors.clone());
+        let (check, share) =
+            (self.config.policy(&actor).ready_check.clone(), self.spaces.share(&actor));
         Box::pin(async move {
             let _place = places.take(share, Turn::FirstTry).await;
-            prober.probe(&check, address).await
+            let result = prober.probe(&check, address, host.as_deref()).await;
+            if let Some(memory) = actors.lock().get_mut(&actor) {
+                memory.under_way.take_if(|(at, _)| *at == address);
+                memory.passed = result.is_ok().then(|| (address, Instant::now()));
+            }
+            result
         })
+    }
+
+    fn remember<T>(&self, actor: &ActorId, change: impl FnOnce(&mut Memory) -> T) -> T {
+        change(self.actors.lock().get_or_insert_mut_ref(actor, Memory::default))
     }
 }

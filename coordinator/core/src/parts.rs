@@ -34,9 +34,9 @@ impl Parts {
     pub fn new(config: Config, outside: Surroundings) -> Self {
         let (config, spaces) = (Arc::new(config), Arc::<Spaces>::default());
         Self {
-            lookups: Lookups::new(outside.clone(), config.lookup_timeout, spaces.clone()),
+            lookups: Lookups::new(outside.clone(), &config, spaces.clone()),
             resume_slots: Pool::new(config.max_concurrent_resumes),
-            finder: Finder::new(config.clone(), outside.prober.clone(), spaces.clone()),
+            finder: Finder::new(config.clone(), outside.clone(), spaces.clone()),
             setbacks: Setbacks::new(),
             draining: CancellationToken::new(),
             work: TaskTracker::new(),

@@ -1,6 +1,6 @@
 //! Whether a running actor takes requests yet, and when that is worth checking.
 
-use std::{fmt, net::SocketAddr};
+use std::{fmt, net::SocketAddr, time::Duration};
 
 use async_trait::async_trait;
 
@@ -8,6 +8,8 @@ use async_trait::async_trait;
 pub enum ReadyCheck {
     None,
     Tcp,
+    /// A GET of `/` gets any answer but a gateway's error.
+    HttpAnswer,
     /// A GET of this path gets a 2xx.
     Http(String),
 }
@@ -17,6 +19,7 @@ impl fmt::Display for ReadyCheck {
         match self {
             Self::None => f.write_str("none"),
             Self::Tcp => f.write_str("tcp"),
+            Self::HttpAnswer => f.write_str("http"),
             Self::Http(path) => write!(f, "http:{path}"),
         }
     }
@@ -24,8 +27,13 @@ impl fmt::Display for ReadyCheck {
 
 #[async_trait]
 pub trait Prober: Send + Sync {
-    /// Ends by itself. The error says why the actor is not ready.
-    async fn probe(&self, check: &ReadyCheck, address: SocketAddr) -> Result<(), String>;
+    /// Ends by itself. The error says why the actor is not ready. `host` is the actor's own.
+    async fn probe(
+        &self,
+        check: &ReadyCheck,
+        address: SocketAddr,
+        host: Option<&str>,
+    ) -> Result<(), String>;
 }
 
 /// What a caller knows about an actor before it is given an address.
@@ -41,41 +49,62 @@ pub(crate) enum Hint {
     OneTry,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Probing {
+    Never,
+    /// Without keeping the caller waiting, unless another replica is waking the actor.
+    Aside,
+    First,
+}
+
+/// Spares an actor a probe for each request.
+const JUST_NOW: Duration = Duration::from_millis(500);
+/// After this long with no request, an actor may well have been restarted unseen.
+const KNOWN_FOR: Duration = Duration::from_secs(300);
+
 /// A running actor is taken to be ready if a replay would put a wrong guess right. That takes an
-/// actor that refuses connections until it is ready.
-pub(crate) fn needs_probe(
+/// actor that refuses connections until it is ready. `passed` is how long ago it last was.
+pub(crate) fn probing(
     check: &ReadyCheck,
     hint: Hint,
     address: SocketAddr,
-    just_passed: bool,
-) -> bool {
+    passed: Option<Duration>,
+) -> Probing {
+    let passed = passed.unwrap_or(Duration::MAX);
     match (check, hint) {
-        (ReadyCheck::None, _) | (ReadyCheck::Tcp, Hint::Replayable) => false,
-        (_, Hint::ReadyAt(ready)) => ready != address,
-        (_, Hint::Doubtful) => true,
-        (_, Hint::Replayable | Hint::OneTry) => !just_passed,
+        (ReadyCheck::None, _) | (ReadyCheck::Tcp, Hint::Replayable) => Probing::Never,
+        (_, Hint::ReadyAt(ready)) if ready == address => Probing::Never,
+        (_, Hint::ReadyAt(_) | Hint::Doubtful) => Probing::First,
+        _ if passed < JUST_NOW => Probing::Never,
+        // Unlike a connection, an HTTP answer may be slow.
+        (ReadyCheck::HttpAnswer | ReadyCheck::Http(_), _) if passed < KNOWN_FOR => Probing::Aside,
+        _ => Probing::First,
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use super::{Probing::*, *};
+    use crate::testing::ms;
 
     #[test]
-    fn an_actor_is_probed_unless_it_is_known_to_be_ready_or_a_replay_would_help() {
+    fn an_actor_is_probed_first_unless_it_is_known_to_be_ready_or_a_replay_would_help() {
         let [here, elsewhere] = [1, 2].map(|port| SocketAddr::from(([127, 0, 0, 1], port)));
         let checks = [ReadyCheck::None, ReadyCheck::Tcp, ReadyCheck::Http("/".into())];
-        for (hint, just_passed, expected) in [
-            (Hint::ReadyAt(here), false, [false, false, false]),
-            (Hint::ReadyAt(elsewhere), true, [false, true, true]),
-            (Hint::Doubtful, true, [false, true, true]),
-            (Hint::Replayable, false, [false, false, true]),
-            (Hint::Replayable, true, [false, false, false]),
-            (Hint::OneTry, false, [false, true, true]),
-            (Hint::OneTry, true, [false, false, false]),
+        for (hint, passed, expected) in [
+            (Hint::ReadyAt(here), None, [Never, Never, Never]),
+            (Hint::ReadyAt(elsewhere), Some(0), [Never, First, First]),
+            (Hint::Doubtful, Some(0), [Never, First, First]),
+            (Hint::Replayable, None, [Never, Never, First]),
+            (Hint::Replayable, Some(499), [Never, Never, Never]),
+            (Hint::Replayable, Some(500), [Never, Never, Aside]),
+            (Hint::Replayable, Some(300_000), [Never, Never, First]),
+            (Hint::OneTry, None, [Never, First, First]),
+            (Hint::OneTry, Some(499), [Never, Never, Never]),
+            (Hint::OneTry, Some(500), [Never, First, Aside]),
         ] {
-            let probed = checks.each_ref().map(|check| needs_probe(check, hint, here, just_passed));
-            assert_eq!(probed, expected, "{hint:?}, {just_passed}");
+            let probed = checks.each_ref().map(|check| probing(check, hint, here, passed.map(ms)));
+            assert_eq!(probed, expected, "{hint:?}, {passed:?}");
         }
     }
 }

@@ -84,7 +84,10 @@ struct Request<'a> {
 
 impl Request<'_> {
     async fn pursue(&mut self) -> Outcome {
-        let Wake { actor, mode, forget_failures, .. } = self.wake;
+        let Wake { actor, mode, forget_failures, host, .. } = self.wake;
+        if let Some(host) = host {
+            self.parts.finder.note_host(actor, host);
+        }
         if *forget_failures {
             self.parts.setbacks.forget_failed_starts(actor);
         }

@@ -13,6 +13,8 @@ pub struct Wake {
     pub failed_address: Option<SocketAddr>,
     pub unreplayable: bool,
     pub forget_failures: bool,
+    /// The host that named the actor.
+    pub host: Option<Arc<str>>,
     pub trace: Trace,
 }
 

@@ -18,6 +18,7 @@ use crate::{
         Dialer, FlagFile, HostPort,
         tls::{self, Identity},
     },
+    probe::NetworkProber,
 };
 
 const FORM: &str = "--backend: write http://HOST:PORT[/PATH], https://… or substrate://HOST:PORT";
@@ -35,9 +36,12 @@ pub struct BackendFlags {
     /// The only bound on one resume call
     #[arg(long, env = "ROUSE_RESUME_TIMEOUT", value_name = "TIME", default_value = "5m", value_parser = values::duration)]
     pub resume_timeout: Duration,
-    /// After a resume, wait for: tcp, http:/PATH or none [default: tcp; none for Substrate]
+    /// After a resume, wait for: tcp, http, http:/PATH or none [default: tcp; none for Substrate]
     #[arg(long, env = "ROUSE_READY_CHECK", value_name = "CHECK", value_parser = values::ready_check)]
     ready_check: Option<ReadyCheck>,
+    /// The bound on one probe
+    #[arg(long, env = "ROUSE_READY_TIMEOUT", value_name = "TIME", default_value = "5s", value_parser = values::duration)]
+    ready_timeout: Duration,
     /// CA certificates to trust [default: the system's]
     #[arg(long, env = "ROUSE_BACKEND_CA", value_name = "FILE")]
     backend_ca: Option<PathBuf>,
@@ -78,6 +82,10 @@ impl BackendFlags {
         } else {
             ReadyCheck::Tcp
         })
+    }
+
+    pub fn prober(&self) -> NetworkProber {
+        NetworkProber { timeout: self.ready_timeout }
     }
 
     pub fn backend(&self) -> anyhow::Result<Arc<dyn Backend>> {

@@ -18,6 +18,9 @@ pub struct Flags {
     /// An actor to test the backend with. It is woken
     #[arg(long, requires = "backend")]
     actor: Option<ActorId>,
+    /// Its host, for an HTTP ready check of a program that wants one
+    #[arg(long, requires = "actor")]
+    host: Option<String>,
     /// Print the findings as JSON
     #[arg(long)]
     json: bool,
@@ -48,6 +51,8 @@ impl Flags {
                 backend: &*backend,
                 store,
                 ready: self.backend.ready_check(),
+                prober: self.backend.prober(),
+                host: self.host,
                 lookup_timeout: self.backend.lookup_timeout,
                 resume_timeout: self.backend.resume_timeout,
             };

@@ -66,6 +66,15 @@ pub struct Flags {
     /// Near this much heap, Envoy sheds new requests
     #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = values::memory)]
     max_memory: u64,
+    /// Clients at once [default: what --max-memory and this shell's `ulimit -Hn` allow]
+    #[arg(long, value_name = "N", value_parser = values::limit)]
+    max_connections: Option<usize>,
+    /// How many proxies stand in front; the peer's address is then added to x-forwarded-for
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(..=32))]
+    trusted_hops: Option<u8>,
+    /// How long an idle connection to an actor is kept; keep it below the actor's own time
+    #[arg(long, value_name = "TIME", default_value = "1s", value_parser = values::duration)]
+    actor_keep_alive: Duration,
     /// Write a JSON line for each request here, like /dev/stdout
     #[arg(long, value_name = "PATH")]
     access_log: Option<PathBuf>,
@@ -156,6 +165,9 @@ impl Flags {
             no_wake_paths: self.no_wake_path,
             cached_routes: self.cached_routes as usize,
             max_memory: self.max_memory,
+            max_connections: self.max_connections,
+            trusted_hops: self.trusted_hops,
+            actor_keep_alive: self.actor_keep_alive,
             access_log: self.access_log.map(absolute).transpose()?,
             substrate,
         };

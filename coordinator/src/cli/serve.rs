@@ -8,16 +8,15 @@ use rouse_core::{
     config::{Config, OnStoreLoss, Policy},
     lease::{LeaseStore, memory::MemoryStore},
 };
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tracing::Level;
+use tracing::{Level, warn};
 
 use super::{backend_flags::BackendFlags, store_flags::StoreFlags, values};
 use crate::{
+    descriptors::Descriptors,
     net::{
         FlagFile,
         tls::{self, Identity},
     },
-    probe::NetworkProber,
     server::{self, Replica},
     telemetry::{Export, Metrics, logging},
     valkey::ValkeyStore,
@@ -87,7 +86,8 @@ pub struct Flags {
 
 impl Flags {
     pub async fn run(self) -> anyhow::Result<()> {
-        let config = self.config();
+        let descriptors = Descriptors::claim();
+        let config = self.config(descriptors);
         let (backend, valkey) = (self.backend.backend()?, self.store.valkey()?);
         let identity = Identity::given(
             FlagFile::given("--tls-cert", self.tls_cert.as_ref()),
@@ -98,7 +98,13 @@ impl Flags {
         let listeners = server::Listeners::bind(self.listen, self.admin_listen, tls)?;
         let export = Export::start(self.otlp_endpoint.as_deref(), &config.node)?;
         let _output = logging::start(self.log_format, self.log_level, export)?;
-        raise_file_limit();
+        if config.max_concurrent_resumes < self.max_concurrent_resumes {
+            let lowered_to = config.max_concurrent_resumes;
+            warn!(
+                lowered_to,
+                "too few file descriptors for --max-concurrent-resumes; raise `ulimit -Hn`"
+            );
+        }
 
         let store_kind = if valkey.is_some() { "valkey" } else { "memory" };
         let store: Arc<dyn LeaseStore> = match valkey {
@@ -109,7 +115,7 @@ impl Flags {
         let surroundings = Surroundings {
             backend,
             store: store.clone(),
-            prober: Arc::new(NetworkProber),
+            prober: Arc::new(self.backend.prober()),
             observer: metrics.clone(),
             spawn: Arc::new(|task| drop(tokio::spawn(task))),
             seed: random_seed()?,
@@ -119,7 +125,7 @@ impl Flags {
         server::run(Arc::new(replica), listeners, self.drain_timeout).await
     }
 
-    fn config(&self) -> Config {
+    fn config(&self, descriptors: Descriptors) -> Config {
         let host_name = || rustix::system::uname().nodename().to_string_lossy().into_owned();
         let on_store_loss = match self.on_store_loss {
             Some(StoreLossMode::Proceed) => OnStoreLoss::Proceed,
@@ -132,7 +138,8 @@ impl Flags {
             lease_ttl: self.lease_ttl,
             lookup_timeout: self.backend.lookup_timeout,
             max_waiters: self.max_waiters,
-            max_concurrent_resumes: self.max_concurrent_resumes,
+            max_concurrent_resumes: self.max_concurrent_resumes.min(descriptors.for_resumes()),
+            max_concurrent_checks: descriptors.for_checks(),
             defaults: Policy {
                 ready_check: self.backend.ready_check(),
                 resume_timeout: self.backend.resume_timeout,
@@ -156,10 +163,4 @@ fn random_seed() -> anyhow::Result<u64> {
     let filled = tls::provider().secure_random.fill(&mut seed);
     ensure!(filled.is_ok(), "the system has no source of random numbers");
     Ok(u64::from_le_bytes(seed))
-}
-
-/// Each resume under way holds a connection, and the usual soft limit is 1024.
-fn raise_file_limit() {
-    let limit = getrlimit(Resource::Nofile);
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
 }

@@ -46,11 +46,12 @@ pub fn ready_check(text: &str) -> Result<ReadyCheck, &'static str> {
     let path = text.strip_prefix("http:").filter(|p| p.starts_with('/') && !p.starts_with("//"));
     match text {
         "none" => Ok(ReadyCheck::None),
+        "http" => Ok(ReadyCheck::HttpAnswer),
         "tcp" => Ok(ReadyCheck::Tcp),
         _ => path
             .and_then(|path| path.parse::<PathAndQuery>().ok())
             .map(|path| ReadyCheck::Http(path.to_string()))
-            .ok_or("write tcp, none, or http: and a path, like http:/healthz"),
+            .ok_or("write tcp, none, http, or http: and a path, like http:/healthz"),
     }
 }
 

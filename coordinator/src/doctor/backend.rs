@@ -27,6 +27,8 @@ pub struct BackendExam<'a> {
     pub backend: &'a dyn Backend,
     pub store: Arc<dyn LeaseStore>,
     pub ready: ReadyCheck,
+    pub prober: NetworkProber,
+    pub host: Option<String>,
     pub lookup_timeout: Duration,
     pub resume_timeout: Duration,
 }
@@ -119,7 +121,9 @@ impl BackendExam<'_> {
 
     async fn await_ready(&self, route: Route) -> Result<(), String> {
         let give_up = Instant::now() + READY_PATIENCE;
-        while let Err(cause) = NetworkProber.probe(&self.ready, route.address).await {
+        while let Err(cause) =
+            self.prober.probe(&self.ready, route.address, self.host.as_deref()).await
+        {
             if Instant::now() >= give_up {
                 return Err(format!(
                     "{cause}. Give an address that Rouse can reach, or change --ready-check"

@@ -6,11 +6,11 @@ pub mod secrets;
 use std::{collections::BTreeMap, net::SocketAddr, path::PathBuf, time::Duration};
 
 use minijinja::{Environment, UndefinedBehavior};
-use rouse_proto::{ActorId, HostPattern, STALE_HEADERS};
+use rouse_proto::{ActorId, HostPattern, Reason, STALE_HEADERS};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::{backend::substrate::Api, net::HostPort};
+use crate::{backend::substrate::Api, descriptors::Descriptors, net::HostPort};
 
 const TEMPLATE: &str = include_str!("../../../envoy/bootstrap.yaml.j2");
 
@@ -23,6 +23,10 @@ const HTTP2_STREAM_WINDOW: u32 = 128 << 10;
 const QUIET_STREAM_LIMIT: Duration = Duration::from_secs(3600);
 /// An idle connection costs less than this, so the heap fills before this limit is met by accident.
 const BYTES_PER_CONNECTION: u64 = 8 << 10;
+/// The filter enforces these on requests, so that the refusal is the same in every protocol. Envoy's
+/// own limits lie above them, with room for what a replay adds.
+const HEADER_KIB: usize = 64;
+const HEADERS: usize = 1000;
 
 pub struct Gateway {
     pub wasm: PathBuf,
@@ -37,6 +41,9 @@ pub struct Gateway {
     pub no_wake_paths: Vec<String>,
     pub cached_routes: usize,
     pub max_memory: u64,
+    pub max_connections: Option<usize>,
+    pub trusted_hops: Option<u8>,
+    pub actor_keep_alive: Duration,
     pub access_log: Option<PathBuf>,
     pub substrate: Option<Api>,
     /// The paths here and in `ClientTls` are of files written by `secrets`.
@@ -75,11 +82,15 @@ impl Gateway {
             "replay_buffer_bytes": REPLAY_BUFFER_BYTES,
             "http2": {"streams": HTTP2_STREAMS, "stream_window": HTTP2_STREAM_WINDOW},
             "max_memory": self.max_memory,
-            "max_connections": self.max_memory / BYTES_PER_CONNECTION,
+            "max_connections": self.max_connections(),
+            "trusted_hops": self.trusted_hops,
+            "actor_keep_alive": seconds(self.actor_keep_alive),
+            "headers": {"kib": HEADER_KIB, "count": HEADERS},
+            "reasons": Reason::ALL.iter().map(|reason| (reason.name(), local_reply(*reason))).collect::<BTreeMap<_, _>>(),
             "access_log": self.access_log,
             "stale_headers": STALE_HEADERS,
             "protocols": if self.substrate.is_some() { &["http1"][..] } else { &["http1", "http2"] },
-            "removed_headers": if self.substrate.is_some() { &["x-ate-target-port", "x-ate-original-dst"][..] } else { &[] },
+            "removed_headers": self.removed_headers(),
             "reuse_connections": self.addresses_can_be_trusted(),
             "listener_identity": self.listener_identity,
             "actor_tls": self.actor_tls,
@@ -93,6 +104,18 @@ impl Gateway {
         Ok(format!("{}\n", templates.render_str(TEMPLATE, values)?.trim()))
     }
 
+    fn removed_headers(&self) -> Vec<&str> {
+        let substrate = self.substrate.map(|_| ["x-ate-target-port", "x-ate-original-dst"]);
+        // Envoy adds this one as soon as it looks at its peer's address.
+        let added = self.trusted_hops.map(|_| "x-envoy-external-address");
+        substrate.into_iter().flatten().chain(added).collect()
+    }
+
+    fn max_connections(&self) -> usize {
+        let by_memory = (self.max_memory / BYTES_PER_CONNECTION) as usize;
+        self.max_connections.unwrap_or(by_memory.min(Descriptors::allowed().for_clients()))
+    }
+
     fn addresses_can_be_trusted(&self) -> bool {
         self.substrate.is_none_or(Api::workers_check_identity)
     }
@@ -100,7 +123,11 @@ impl Gateway {
     fn filter_config(&self, listener: &str) -> serde_json::Result<String> {
         let cached_routes = if self.addresses_can_be_trusted() { self.cached_routes } else { 0 };
         let mut config = json!({
-            "coordinator": {"cluster": "rouse"},
+            "coordinator": {"cluster": "rouse", "fallback_cluster": "rouse_patient"},
+            "actor_header": self.actor_header,
+            // The other half is for everything else, and for bodies on their way to actors.
+            "max_held_bytes": self.max_memory / 2,
+            "pool_key": if self.actor_tls.is_some() { "filter_state" } else { "server_name" },
             "replay": {"listener": listener, "buffer_bytes": REPLAY_BUFFER_BYTES, "cached_routes": cached_routes},
         });
         if self.substrate.is_some() {
@@ -109,7 +136,8 @@ impl Gateway {
         if listener == "outer" {
             config["host_pattern"] = json!(self.host_pattern);
             config["hosts"] = json!(self.hosts);
-            config["actor_header"] = json!(self.actor_header);
+            config["max_header_bytes"] = json!(HEADER_KIB << 10);
+            config["max_headers"] = json!(HEADERS);
             config["hold"] = json!(format!("{}ms", self.hold.as_millis()));
             config["max_hold"] = json!(format!("{}ms", self.max_hold.as_millis()));
             config["no_wake_paths"] = json!(self.no_wake_paths);
@@ -117,6 +145,10 @@ impl Gateway {
         }
         serde_json::to_string_pretty(&config)
     }
+}
+
+fn local_reply(reason: Reason) -> Value {
+    json!({"name": reason.name(), "status": reason.http_status(), "body": reason.problem_json()})
 }
 
 fn seconds(duration: Duration) -> String {

@@ -1,9 +1,16 @@
 //! Accepts connections. tonic's own server keeps its port open while it drains, so Envoy would
 //! connect again and wait on a replica that will never answer.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    collections::VecDeque,
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
-use hyper::server::conn::{http1, http2};
+use hyper::{
+    body::Incoming,
+    server::conn::{http1, http2},
+};
 use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
     service::TowerToHyperService,
@@ -11,15 +18,19 @@ use hyper_util::{
 use rustls::ServerConfig;
 use tokio::{
     net::{TcpListener, TcpStream},
-    sync::Semaphore,
+    sync::Notify,
     time::{sleep, timeout},
 };
 use tokio_rustls::TlsAcceptor;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tonic::service::Routes;
+use tower::ServiceExt;
 use tracing::warn;
 
-use crate::net::{Rotating, Stream, describe};
+use crate::{
+    descriptors::Descriptors,
+    net::{Rotating, Stream, describe},
+};
 
 pub type ServerTls = Rotating<Arc<ServerConfig>>;
 
@@ -27,10 +38,37 @@ pub type ServerTls = Rotating<Arc<ServerConfig>>;
 /// defaults either would cost the other waiters on the connection.
 const MOST_STREAMS: u32 = 100_000;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
+const FIRST_CALL_TIMEOUT: Duration = Duration::from_secs(10);
 const PING_INTERVAL: Duration = Duration::from_secs(10);
-const MOST_ADMIN_CONNECTIONS: usize = 256;
 /// So that a reader that has stalled gives its place back.
 const ADMIN_CONNECTION_LIFE: Duration = Duration::from_secs(60);
+
+/// Connections that have made no request yet, or on the admin port have not ended. Past a limit the
+/// oldest is closed, so that silent ones can keep nobody out.
+struct Newcomers {
+    oldest_first: VecDeque<Weak<CancellationToken>>,
+    limit: usize,
+}
+
+impl Newcomers {
+    fn new() -> Self {
+        Self { oldest_first: VecDeque::new(), limit: Descriptors::allowed().for_newcomers() }
+    }
+
+    /// The connection counts until this is dropped, and must close if it is cancelled.
+    fn admit(&mut self) -> Arc<CancellationToken> {
+        self.oldest_first.retain(|newcomer| newcomer.strong_count() > 0);
+        if self.oldest_first.len() >= self.limit {
+            self.oldest_first
+                .pop_front()
+                .and_then(|oldest| oldest.upgrade())
+                .inspect(|oldest| oldest.cancel());
+        }
+        let newcomer = Arc::default();
+        self.oldest_first.push_back(Arc::downgrade(&newcomer));
+        newcomer
+    }
+}
 
 /// Returns when `go_away` has been cancelled and every connection has closed.
 pub async fn serve_grpc(
@@ -39,10 +77,28 @@ pub async fn serve_grpc(
     routes: Routes,
     go_away: CancellationToken,
 ) {
-    let connections = TaskTracker::new();
+    let (connections, mut newcomers) = (TaskTracker::new(), Newcomers::new());
     while let Some(tcp) = go_away.run_until_cancelled(accept(&listener)).await {
         let acceptor = tls.as_ref().map(|tls| TlsAcceptor::from(tls.get()));
-        connections.spawn(serve_grpc_connection(tcp, acceptor, routes.clone(), go_away.clone()));
+        let (newcomer, has_called) = (newcomers.admit(), Arc::new(Notify::new()));
+        let serve = serve_grpc_connection(
+            tcp,
+            acceptor,
+            routes.clone(),
+            has_called.clone(),
+            go_away.clone(),
+        );
+        connections.spawn(async move {
+            let mut serve = std::pin::pin!(serve);
+            tokio::select! {
+                biased;
+                () = &mut serve => return,
+                () = has_called.notified() => drop(newcomer),
+                () = newcomer.cancelled() => return,
+                () = sleep(FIRST_CALL_TIMEOUT) => return,
+            }
+            serve.await;
+        });
     }
     drop(listener);
     connections.close();
@@ -53,8 +109,13 @@ async fn serve_grpc_connection(
     tcp: TcpStream,
     tls: Option<TlsAcceptor>,
     routes: Routes,
+    has_called: Arc<Notify>,
     go_away: CancellationToken,
 ) {
+    let routes = routes.map_request(move |request: http::Request<Incoming>| {
+        has_called.notify_one();
+        request
+    });
     let stream = match tls {
         None => Stream::new(tcp),
         Some(tls) => match timeout(HANDSHAKE_TIMEOUT, tls.accept(tcp)).await {
@@ -79,9 +140,9 @@ async fn serve_grpc_connection(
 }
 
 pub async fn serve_http(listener: TcpListener, routes: axum::Router) {
-    let places = Arc::new(Semaphore::new(MOST_ADMIN_CONNECTIONS));
-    while let Ok(place) = places.clone().acquire_owned().await {
-        let io = TokioIo::new(accept(&listener).await);
+    let mut newcomers = Newcomers::new();
+    loop {
+        let (io, newcomer) = (TokioIo::new(accept(&listener).await), newcomers.admit());
         let service = TowerToHyperService::new(routes.clone());
         tokio::spawn(async move {
             let mut builder = http1::Builder::new();
@@ -89,8 +150,8 @@ pub async fn serve_http(listener: TcpListener, routes: axum::Router) {
                 .timer(TokioTimer::new())
                 .header_read_timeout(HANDSHAKE_TIMEOUT)
                 .keep_alive(false);
-            let _ = timeout(ADMIN_CONNECTION_LIFE, builder.serve_connection(io, service)).await;
-            drop(place);
+            let serve = timeout(ADMIN_CONNECTION_LIFE, builder.serve_connection(io, service));
+            newcomer.run_until_cancelled(serve).await;
         });
     }
 }

@@ -95,6 +95,7 @@ fn read(request: Request<WakeRequest>) -> Result<Wake, Reason> {
         failed_address: message.failed_address.parse().ok(),
         unreplayable: message.unreplayable,
         forget_failures: message.forget_failures,
+        host: rouse_proto::normalize_host(message.host.as_bytes()).map(|_| message.host.into()),
         trace: trace::from_headers(&headers),
     })
 }

@@ -1,7 +1,7 @@
 //! Sets up logs and trace export. Both hand their output to another thread and drop what it
 //! cannot keep up with, so neither ever delays a request.
 
-use std::time::Duration;
+use std::{sync::mpsc, thread, time::Duration};
 
 use opentelemetry::trace::TracerProvider;
 use opentelemetry_sdk::trace::SdkTracerProvider;
@@ -29,7 +29,7 @@ pub enum Format {
 /// Flushes both when it is dropped.
 pub struct Output {
     traces: Option<SdkTracerProvider>,
-    _logs: WorkerGuard,
+    logs: Option<WorkerGuard>,
 }
 
 pub fn start(format: Format, level: Level, export: Export) -> anyhow::Result<Output> {
@@ -57,7 +57,7 @@ pub fn start(format: Format, level: Level, export: Export) -> anyhow::Result<Out
     if let Export::Unusable(error) = export {
         warn!(cause = format!("{error:#}"), "traces are not exported");
     }
-    Ok(Output { traces, _logs: guard })
+    Ok(Output { traces, logs: Some(guard) })
 }
 
 fn is_ours(what: &Metadata) -> bool {
@@ -74,5 +74,9 @@ impl Drop for Output {
         if let Some(traces) = &self.traces {
             let _ = traces.shutdown_with_timeout(LAST_EXPORT_TIMEOUT);
         }
+        // On a thread, because the guard blocks for good if nobody reads the output.
+        let (logs, (flushed, done)) = (self.logs.take(), mpsc::channel::<()>());
+        thread::spawn(move || drop((logs, flushed)));
+        let _ = done.recv_timeout(LAST_EXPORT_TIMEOUT);
     }
 }

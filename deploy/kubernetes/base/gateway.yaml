@@ -43,12 +43,15 @@ spec:
         ports:
         - { name: http, containerPort: 8080 }
         - { name: admin, containerPort: 9901 }
+        # The thread that answers these stalls for seconds when thousands of addresses are new.
         readinessProbe:
           httpGet: { path: /ready, port: admin }
+          timeoutSeconds: 10
           periodSeconds: 2
         # Not /ready, which fails on purpose during the drain.
         livenessProbe:
           httpGet: { path: /server_info, port: admin }
+          timeoutSeconds: 10
           initialDelaySeconds: 10
         # Envoy exits at once on SIGTERM, so held requests get --max-hold to finish before it.
         lifecycle:

@@ -151,7 +151,12 @@ impl Drop for UnderWay<'_> {
 
 #[async_trait]
 impl Prober for SimulatedBackend {
-    async fn probe(&self, _: &ReadyCheck, address: SocketAddr) -> Result<(), String> {
+    async fn probe(
+        &self,
+        _: &ReadyCheck,
+        address: SocketAddr,
+        _: Option<&str>,
+    ) -> Result<(), String> {
         sleep(self.world().hop()).await;
         self.platform.tenant(address).map(drop).ok_or_else(|| "refused".into())
     }

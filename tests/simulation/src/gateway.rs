@@ -60,6 +60,7 @@ impl Gateway {
             failed_address: None,
             unreplayable: false,
             forget_failures: false,
+            host: None,
             trace: Default::default(),
         };
 

@@ -51,6 +51,7 @@ impl Deployment {
             lookup_timeout: ms(2000),
             max_waiters: waiters,
             max_concurrent_resumes: resumes,
+            max_concurrent_checks: 1024,
             defaults: Policy {
                 ready_check: ReadyCheck::Tcp,
                 resume_timeout: ms(RESUME_TIMEOUT),

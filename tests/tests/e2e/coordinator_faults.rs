@@ -1,11 +1,16 @@
 //! Coordinators that are killed, frozen and restarted.
 
+use std::process::Command;
+
 use rouse_proto::Reason;
 use rouse_tests::{
     client::assert_all_served,
-    platform::Reply,
+    envoy::Bootstrap,
+    platform::{Platform, Reply},
+    process::rouse,
+    relay::Relay,
     replica::Replica,
-    stack::{Plan, Stack},
+    stack::{Plan, Stack, envoy_for},
     wait::{ms, until},
 };
 use tokio::time::sleep;
@@ -193,4 +198,45 @@ async fn the_drain_timeout_cuts_off_a_hung_call_and_another_replica_takes_over()
     stack.replicas[holder].process.exit().await;
     stack.replicas[holder].process.logs(&["--drain-timeout"]).await;
     assert_all_served([held], A).await;
+}
+
+#[tokio::test]
+async fn coordinators_that_all_answer_over_a_second_late_still_serve() {
+    let stack = Plan { replicas: 1, ..Plan::default() }.start().await;
+    let relay = Relay::start(stack.replicas[0].listen.address).await;
+    let envoy = Bootstrap::generate(&[relay.port.address], &[] as &[&str]).await.start().await;
+    envoy.until_healthy_coordinators(1).await;
+    stack.platform.script(A, |script| script.route_ttl_ms = 8000);
+    relay.set_delay(ms(1300));
+    envoy.get(A).send().await.assert_served_by(A);
+    envoy.until_healthy_coordinators(0).await;
+    envoy.get(B).send().await.assert_served_by(B);
+
+    envoy.get(A).send().await.assert_served_by(A);
+    let looked_up = async || envoy.stat("wasmcustom.rouse.filter.requests.looked_up").await;
+    let (before, lookups) = (stack.platform.lookups(A), looked_up().await);
+    until("its route has been refreshed twice", async || {
+        envoy.get(A).send().await.assert_served_by(A);
+        stack.platform.lookups(A) >= before + 3
+    })
+    .await;
+    assert!(looked_up().await <= lookups + 1, "a route lapsed");
+}
+
+#[tokio::test]
+async fn a_replica_whose_log_nobody_reads_goes_on_serving_and_exits() {
+    let (platform, mut serve) = (Platform::start(), Command::new("sh"));
+    // A pipe that is open for reading too, and never read.
+    let folder = tempfile::tempdir().unwrap();
+    serve.args(["-c", r#"mkfifo "$0" && exec "$@" 1<>"$0" 2>&1"#]).arg(folder.path().join("log"));
+    serve.arg(rouse("serve").get_program()).arg("serve");
+    let mut replica = Replica::start_as(serve, &["--backend", &platform.url()]).await;
+    let envoy = envoy_for(std::slice::from_ref(&replica), &[]).await;
+    let long_id = "x".repeat(500);
+    for number in 0..200 {
+        let actor = format!("demo/n{number}");
+        envoy.get(&actor).header("x-request-id", &long_id).send().await.assert_served_by(&actor);
+    }
+    replica.process.terminate();
+    assert!(replica.process.exit().await.success());
 }

@@ -2,7 +2,7 @@
 
 use rouse_proto::Reason;
 use rouse_tests::{
-    client::{assert_all_served, connect_breakable_http2, connect_http2},
+    client::{Call, assert_all_served, connect_breakable_http2, connect_http2},
     platform::Reply,
     stack::Plan,
     wait::{ms, until},
@@ -121,17 +121,16 @@ async fn envoy_sheds_new_requests_near_max_memory_and_then_recovers() {
     stack.until_waiters(1).await;
 
     let http2 = connect_http2(stack.envoy.address).await;
-    let body = bytes::Bytes::from(vec![0; 1 << 20]);
-    let mut uploads = Vec::new();
+    let (large, mut calls) = ("x".repeat(60_000), Vec::new());
     let shedding = "overload.envoy.overload_actions.stop_accepting_requests.active";
     until("Envoy sheds load", async || {
-        assert!(uploads.len() < 2000, "Envoy took on far more than it has memory for");
-        uploads.extend((0..10).map(|_| stack.get(A).post(body.clone()).over(&http2).start()));
+        assert!(calls.len() < 2000, "Envoy took on far more than it has memory for");
+        calls.extend((0..10).map(|_| stack.get(A).header("x-large", &large).over(&http2).start()));
         sleep(ms(20)).await;
         stack.envoy.stat(shedding).await == 1
     })
     .await;
-    assert_eq!(stack.get(B).send().await.status, 503);
+    stack.get(B).send().await.assert_refused(Reason::GatewayFull);
 
     stack.platform.on_resume(A, Reply::Normal);
     assert_all_served([first], A).await;
@@ -153,4 +152,65 @@ async fn a_running_actor_is_served_while_its_own_flight_is_stuck_in_the_queue() 
     let reply = stack.get(B).send().await;
     reply.assert_served_by(B);
     assert_eq!(reply.held(), None);
+}
+
+#[tokio::test]
+async fn uploads_past_the_budget_get_a_reason_and_other_actors_are_served() {
+    let body = bytes::Bytes::from(vec![0; 1_000_000]);
+    for is_chunked in [false, true] {
+        let envoy = &["--max-memory=64MiB"];
+        let stack = Plan { envoy, envoy_workers: 2, ..Plan::default() }.start().await;
+        stack.platform.on_resume(A, Reply::Stall);
+        let http2 = connect_http2(stack.envoy.address).await;
+        let large = vec![0; 2_000_000];
+        let upload = |call: Call| {
+            if is_chunked { call.post_chunked(&large) } else { call.post(body.clone()) }
+        };
+        let mut uploads = Vec::new();
+        for _ in 0..60 {
+            uploads.push(upload(stack.get(A).over(&http2)).start());
+            sleep(ms(10)).await;
+        }
+        until("most are refused", async || {
+            uploads.iter().filter(|call| call.is_finished()).count() >= 43
+        })
+        .await;
+        assert!(stack.envoy.stat("wasmcustom.rouse.filter.held_body_bytes").await <= 18_000_000);
+        stack.get(B).post(body.clone()).send().await.assert_served_by(B);
+
+        stack.platform.on_resume(A, Reply::Normal);
+        let replies = futures_util::future::try_join_all(uploads).await.unwrap();
+        let (served, refused): (Vec<_>, Vec<_>) =
+            replies.iter().partition(|reply| reply.status == 200);
+        assert!(served.len() >= 10, "{}", served.len());
+        refused.iter().for_each(|reply| _ = reply.assert_refused(Reason::GatewayFull));
+        stack.envoy.until_stat("wasmcustom.rouse.filter.held_body_bytes", 0).await;
+    }
+}
+
+#[tokio::test]
+async fn requests_that_a_front_proxy_cancels_or_mangles_end_no_other_on_their_connection() {
+    let stack = Plan { serve: ROOM_FOR_A_CROWD, ..Plan::default() }.start().await;
+    stack.platform.on_resume(A, Reply::Stall);
+    let http2 = connect_http2(stack.envoy.address).await;
+    let hold = |count| {
+        (0..count).map(|_| stack.get(A).hold(60_000).over(&http2).start()).collect::<Vec<_>>()
+    };
+    let patient = hold(20);
+    for crowd in [600, 3000] {
+        let impatient = hold(crowd);
+        stack.until_waiters(20 + crowd).await;
+        drop(impatient);
+        stack.until_waiters(20).await;
+    }
+    for mangled in [
+        stack.get(A).header("content-length", "5, 6"),
+        stack.get(A).header("x-large", "x".repeat(100_000)),
+        stack.get(A).header("x-large", "x".repeat(200_000)),
+    ] {
+        let reply = mangled.over(&http2).try_send().await;
+        assert!(!reply.is_ok_and(|reply| reply.status < 400));
+    }
+    stack.platform.on_resume(A, Reply::Normal);
+    assert_all_served(patient, A).await;
 }

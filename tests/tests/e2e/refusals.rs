@@ -33,6 +33,10 @@ fn promised(reason: Reason) -> (&'static str, u16, Code) {
         Reason::BackendUnavailable => ("backend_unavailable", 503, Code::Unavailable),
         Reason::LeaseStoreUnavailable => ("lease_store_unavailable", 503, Code::Unavailable),
         Reason::CoordinatorUnavailable => ("coordinator_unavailable", 503, Code::Unavailable),
+        Reason::LoopDetected => ("loop_detected", 508, Code::FailedPrecondition),
+        Reason::HeadersTooLarge => ("headers_too_large", 431, Code::ResourceExhausted),
+        Reason::GatewayFull => ("gateway_full", 503, Code::ResourceExhausted),
+        Reason::BadResponse => ("bad_response", 502, Code::Internal),
     }
 }
 
@@ -145,6 +149,16 @@ async fn stale_route() {
 }
 
 #[tokio::test]
+async fn loop_detected() {
+    let stack = Stack::start().await;
+    for (actor, is_cached) in [(A, false), (B, true)] {
+        stack.platform.place(actor, stack.envoy.address, is_cached);
+        assert_both_refused(&stack.envoy, actor, Reason::LoopDetected).await;
+    }
+    assert!(stack.envoy.stat("http.clients.downstream_rq_total").await <= 20);
+}
+
+#[tokio::test]
 async fn each_lost_part_is_named() {
     let mut stack = Stack::start().await;
     stack.valkey.process.kill();
@@ -168,8 +182,9 @@ async fn a_cluster_that_is_empty_or_misnamed_is_coordinator_unavailable() {
         let bootstrap = bootstrap_for(&[], &[]).await.edit(|config| {
             let resources = &mut config["static_resources"];
             resources["clusters"][0]["load_assignment"]["endpoints"] = json!([]);
+            resources["clusters"].as_array_mut().unwrap().retain(|c| c["name"] != "rouse_patient");
             edit_filter(&mut resources["listeners"][0], |filter| {
-                filter["coordinator"]["cluster"] = json!(cluster);
+                filter["coordinator"] = json!({"cluster": cluster});
             });
         });
         let envoy = bootstrap.start().await;

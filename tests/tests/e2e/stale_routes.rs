@@ -54,14 +54,12 @@ async fn a_post_is_replayed_whole_and_acted_on_once() {
     let body = random_bytes(1 << 20);
     let http2 = connect_http2(stack.envoy.address).await;
     for change in CHANGES {
-        for (chunked, over_http2) in [(false, false), (true, false), (false, true), (true, true)] {
+        for over_http2 in [false, true] {
             cache_then(&stack, change).await;
-            let (id, before) =
-                (format!("{change:?} {chunked} {over_http2}"), replays(&stack).await);
+            let (id, before) = (format!("{change:?} {over_http2}"), replays(&stack).await);
             let call = stack.get(A).named(&id);
             let call = if over_http2 { call.over(&http2) } else { call };
-            let call = if chunked { call.post_chunked(&body) } else { call.post(body.clone()) };
-            let reply = call.send().await;
+            let reply = call.post(body.clone()).send().await;
             let echo = reply.assert_served_by(A);
             assert_eq!((&*echo.method, echo.body_hash), ("POST", hash(&body)));
             assert_eq!(stack.platform.acts.on(&id), [A]);
@@ -103,19 +101,36 @@ async fn a_replay_keeps_the_requests_deadline_and_wake_flag() {
 }
 
 #[tokio::test]
-async fn a_body_too_large_to_replay_skips_the_cache_if_its_length_is_known() {
+async fn a_body_that_may_be_too_large_to_replay_skips_the_cache() {
     let stack = start_caching(Plan::default()).await;
-    let body = random_bytes(3 << 20);
-    cache_then(&stack, Change::TakenOver).await;
-    let reply = stack.get(A).post(body.clone()).send().await;
-    assert_eq!(reply.assert_served_by(A).body_hash, hash(&body));
+    let (body, http2) = (random_bytes(3 << 20), connect_http2(stack.envoy.address).await);
+    for change in CHANGES {
+        for call in [
+            stack.get(A).post(body.clone()),
+            stack.get(A).post_chunked(&body),
+            stack.get(A).post_chunked(&body).over(&http2),
+        ] {
+            cache_then(&stack, change).await;
+            assert_eq!(call.named("once").send().await.assert_served_by(A).body_hash, hash(&body));
+            assert_eq!(stack.platform.acts.take("once"), [A]);
+        }
+    }
     assert_eq!(replays(&stack).await, 0);
+}
 
-    cache_then(&stack, Change::TakenOver).await;
-    let reply = stack.get(A).named("outgrown").post_chunked(&body).send().await;
-    assert_eq!(reply.assert_refused(Reason::StaleRoute).header("x-rouse-stale"), "");
+#[tokio::test]
+async fn an_address_that_keeps_turning_a_large_body_away_costs_two_more_copies_at_most() {
+    let stack = start_caching(Plan::default()).await;
+    stack.platform.run(A).set_tenant(Some(B));
+    let body = random_bytes(1_000_000);
+    for call in [stack.get(A).post(body.clone()), stack.get(A).post_chunked(&body)] {
+        let before = stack.platform.host(A).unwrap().turned_away();
+        let reply = call.named("never").hold(3000).send().await;
+        assert_eq!(reply.assert_refused(Reason::StaleRoute).header("x-rouse-stale"), "");
+        assert_eq!(stack.platform.host(A).unwrap().turned_away() - before, 3);
+    }
     assert!(stack.platform.acts.is_empty());
-    stack.get(A).post_chunked(&body).send().await.assert_served_by(A);
+    stack.envoy.until_stat("wasmcustom.rouse.filter.held_body_bytes", 0).await;
 }
 
 #[tokio::test]

@@ -1,17 +1,9 @@
 //! Who is stuck, and why: the page, the command and the metrics.
 
-use std::{env, fs};
+use std::env;
 
-use http::Method;
-use rouse_tests::{
-    client::Call,
-    platform::Reply,
-    ports::Port,
-    process::{Process, in_repository, tool},
-    stack::Stack,
-    wait::until,
-};
-use serde_json::{Value, json};
+use rouse_tests::{browser::Browser, platform::Reply, stack::Stack, wait::until};
+use serde_json::json;
 use tokio::{io::AsyncWriteExt, net::TcpStream};
 
 use crate::{A, B, C, cli::run_rouse};
@@ -72,92 +64,6 @@ async fn stalled_status_readers_hold_up_no_request() {
     }
     stack.get(A).hold(2000).send().await.assert_served_by(A);
     assert_eq!(stack.replicas[0].admin("/readyz").send().await.status, 200);
-}
-
-/// Headless Firefox, through WebDriver.
-struct Browser {
-    session: String,
-    port: Port,
-    _closed: Port,
-    _driver: Process,
-    _firefox: Process,
-    _profile: tempfile::TempDir,
-}
-
-impl Browser {
-    /// Firefox is this test's own child, so that it ends with the test whatever happens.
-    async fn start() -> Self {
-        let (port, marionette, profile) =
-            (Port::free(), Port::free(), tempfile::tempdir().unwrap());
-        // Its own background requests go to a closed port on loopback. Loopback is never proxied.
-        let closed = Port::free();
-        let preferences = json!({
-            "marionette.port": marionette.number(),
-            "network.proxy.type": 1,
-            "network.proxy.http": "127.0.0.1", "network.proxy.http_port": closed.number(),
-            "network.proxy.ssl": "127.0.0.1", "network.proxy.ssl_port": closed.number(),
-        });
-        let lines = preferences.as_object().unwrap().iter();
-        let lines: String =
-            lines.map(|(name, value)| format!("user_pref({name:?}, {value});\n")).collect();
-        fs::write(profile.path().join("user.js"), lines).unwrap();
-        let mut firefox = tool("firefox");
-        firefox
-            .args(["--headless", "--marionette", "--no-remote", "--profile"])
-            .arg(profile.path());
-        firefox.env("HOME", profile.path());
-        let mut firefox = Process::start(firefox);
-        firefox.until_listening(&marionette).await;
-
-        let mut driver = tool("geckodriver");
-        driver.args(["--connect-existing", "--marionette-port", &marionette.number().to_string()]);
-        driver.args(["--port", &port.number().to_string()]);
-        let mut driver = Process::start(driver);
-        driver.until_listening(&port).await;
-        let session = String::new();
-        let mut browser = Self {
-            session,
-            port,
-            _closed: closed,
-            _driver: driver,
-            _firefox: firefox,
-            _profile: profile,
-        };
-        let created = browser.post("", json!({"capabilities": {}})).await;
-        browser.session = format!("/{}", created["sessionId"].as_str().unwrap());
-        browser
-    }
-
-    async fn send(&self, method: Method, path: &str, body: String) -> Value {
-        let call = Call::get(self.port.address, &format!("/session{}{path}", self.session));
-        let reply = call.post(body).method(method).send().await;
-        assert_eq!(reply.status, 200, "{reply:?}");
-        reply.json::<Value>()["value"].take()
-    }
-
-    async fn post(&self, path: &str, body: Value) -> Value {
-        self.send(Method::POST, path, body.to_string()).await
-    }
-
-    async fn evaluate(&self, expression: &str) -> Value {
-        self.post("/execute/sync", json!({"script": format!("return {expression}"), "args": []}))
-            .await
-    }
-
-    async fn until_shows(&self, text: &str) {
-        let shows = async || {
-            self.evaluate("document.body.innerText").await.as_str().unwrap().contains(text)
-        };
-        until(&format!("the page shows {text}"), shows).await;
-    }
-
-    async fn save_screenshot(&self, path: &str) {
-        use base64::prelude::*;
-        self.post("/window/rect", json!({"width": 1150, "height": 360})).await;
-        let image = self.send(Method::GET, "/screenshot", String::new()).await;
-        fs::write(in_repository(path), BASE64_STANDARD.decode(image.as_str().unwrap()).unwrap())
-            .unwrap();
-    }
 }
 
 #[tokio::test]

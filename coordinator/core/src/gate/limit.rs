@@ -9,7 +9,6 @@ use tokio::time::Instant;
 /// Low, because every replica has as many.
 const LEAST: usize = 2;
 const FIRST: usize = 32;
-const MOST: usize = 1024;
 /// Latency that says nothing about a queue: scheduling, and the network's jitter.
 const NOISE: Duration = Duration::from_millis(5);
 /// While calls queue, a review does not wait longer than this for more answers.
@@ -19,6 +18,7 @@ const DRAIN_TIME: Duration = Duration::from_secs(1);
 
 pub struct AdaptiveLimit {
     limit: usize,
+    most: usize,
     /// What it was when latency was last in order.
     last_good_limit: usize,
     has_just_grown: bool,
@@ -52,9 +52,10 @@ impl Window {
 }
 
 impl AdaptiveLimit {
-    pub fn new(ceiling: Duration) -> Self {
+    pub fn new(ceiling: Duration, most: usize) -> Self {
         Self {
-            limit: FIRST,
+            limit: FIRST.min(most),
+            most,
             last_good_limit: FIRST,
             has_just_grown: false,
             last_change: Instant::now(),
@@ -98,7 +99,7 @@ impl AdaptiveLimit {
             self.base = Some(self.base.unwrap_or(self.ceiling).min(latency));
         }
         let limit = self.review(latency, window.had_queue);
-        let limit = limit.clamp(LEAST, MOST);
+        let limit = limit.max(LEAST).min(self.most);
         self.has_just_grown = limit > self.limit;
         if limit == self.limit {
             return None;
@@ -144,6 +145,8 @@ mod tests {
     use super::*;
     use crate::testing::ms;
 
+    const MOST: usize = 1024;
+
     /// Keeps the limit full for some round trips, at a backend with so many threads.
     async fn saturate(limit: &mut AdaptiveLimit, threads: usize, service_ms: u64, trips: usize) {
         for _ in 0..trips {
@@ -156,7 +159,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn it_settles_a_little_above_what_the_backend_can_work_on() {
         for threads in [4, 20, 200] {
-            let mut limit = AdaptiveLimit::new(ms(2000));
+            let mut limit = AdaptiveLimit::new(ms(2000), MOST);
             let sent = Instant::now();
             tokio::time::advance(ms(20)).await;
             (0..16).for_each(|_| _ = limit.on_answer(sent, false, false));
@@ -171,7 +174,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_backend_that_becomes_slow_but_has_room_soon_gets_many_calls_again() {
-        let mut limit = AdaptiveLimit::new(ms(2000));
+        let mut limit = AdaptiveLimit::new(ms(2000), MOST);
         saturate(&mut limit, 10, 1, 20).await;
         saturate(&mut limit, 10_000, 1500, 6).await;
         assert!(limit.get() >= 500, "{}", limit.get());
@@ -179,7 +182,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn replicas_that_start_during_an_overload_do_not_drive_the_queue_up_without_end() {
-        let mut limits = vec![AdaptiveLimit::new(ms(2000))];
+        let mut limits = vec![AdaptiveLimit::new(ms(2000), MOST)];
         let (threads, service_ms, mut totals) = (40, 20, Vec::new());
         for trip in 1..3000 {
             let (calls, sent) =
@@ -189,7 +192,7 @@ mod tests {
                 (0..limit.get()).for_each(|_| _ = limit.on_answer(sent, true, false));
             }
             if trip % 200 == 0 && limits.len() < 3 {
-                limits.push(AdaptiveLimit::new(ms(2000)));
+                limits.push(AdaptiveLimit::new(ms(2000), MOST));
             }
             totals.push(calls);
         }
@@ -199,7 +202,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn quick_refusals_do_not_make_real_lookups_look_slow() {
-        let mut limit = AdaptiveLimit::new(ms(2000));
+        let mut limit = AdaptiveLimit::new(ms(2000), MOST);
         saturate(&mut limit, 100, 50, 10).await;
         let sent = Instant::now();
         tokio::time::advance(ms(1)).await;
@@ -210,7 +213,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn it_does_not_grow_while_lookups_are_overdue() {
-        let mut limit = AdaptiveLimit::new(ms(2000));
+        let mut limit = AdaptiveLimit::new(ms(2000), MOST);
         saturate(&mut limit, 10_000, 2500, 20).await;
         assert_eq!(limit.get(), FIRST);
     }

@@ -24,6 +24,7 @@ use super::{
 use crate::{
     backend::{Failure, Fault, Retry, Route},
     backoff::Backoff,
+    config::Config,
     observer::Event,
     setbacks::PutOff,
     state::Obstacle,
@@ -65,8 +66,9 @@ struct State {
 }
 
 impl Lookups {
-    pub fn new(outside: Surroundings, timeout: Duration, spaces: Arc<Spaces>) -> Arc<Self> {
-        let limit = AdaptiveLimit::new(timeout);
+    pub fn new(outside: Surroundings, config: &Config, spaces: Arc<Spaces>) -> Arc<Self> {
+        let timeout = config.lookup_timeout;
+        let limit = AdaptiveLimit::new(timeout, config.max_concurrent_checks);
         let pool = Pool::new(limit.get());
         let rng = fastrand::Rng::with_seed(!outside.seed);
         let state =

@@ -1,5 +1,6 @@
 //! `make bench`. docs/performance.md gives the method and the current figures.
 
+mod addresses;
 mod chart;
 mod cold;
 mod load;
@@ -23,6 +24,10 @@ enum Part {
     Held,
     /// Memory for a million names
     Names,
+    /// Memory for held uploads
+    Uploads,
+    /// Probes, while 10,000 actors have an address each
+    Addresses,
 }
 
 #[derive(Parser)]
@@ -59,6 +64,12 @@ async fn main() {
     }
     if wants(Part::Names) {
         memory::measure_names().await;
+    }
+    if wants(Part::Uploads) {
+        memory::measure_uploads().await;
+    }
+    if wants(Part::Addresses) {
+        addresses::measure().await;
     }
     // Last, because it confines this process to some of the cores.
     if wants(Part::Warm) {

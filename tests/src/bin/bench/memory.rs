@@ -1,7 +1,12 @@
 //! Resident memory, of processes that were started for the one measurement.
 
-use rouse_tests::wait::ms;
-use tokio::time::sleep;
+use futures_util::future::join_all;
+use rouse_tests::{stack::envoy_for, wait::ms};
+use tokio::{
+    io::AsyncWriteExt,
+    net::TcpStream,
+    time::{sleep, timeout},
+};
 
 use crate::rig::{Gateway, Rig};
 
@@ -61,5 +66,34 @@ pub async fn measure_names() {
         visited = names;
         let [coordinator, envoy] = resident(&rig, &gateway).map(|kilobytes| kilobytes / 1000.0);
         println!("| {names} | {coordinator:.0} | {envoy:.0} |");
+    }
+}
+
+pub async fn measure_uploads() {
+    const UPLOADS: usize = 800;
+    println!(
+        "\n| {UPLOADS} uploads of 2 MB at once, under 256 MiB | Held | Envoy's growth (MB) |\n|---|---|---|"
+    );
+    let body = vec![b'x'; 2_000_000];
+    for (kind, framing) in [
+        ("With a length", "content-length: 2000000\r\n\r\n"),
+        ("Chunked", "transfer-encoding: chunked\r\n\r\n1e8480\r\n"),
+    ] {
+        let rig = Rig::start(1).await;
+        let envoy = envoy_for(&rig.replicas, &["--hold=60s", "--max-memory=256MiB"]).await;
+        let before = envoy.process.resident_bytes();
+        let mut connections = Vec::new();
+        for number in 0..UPLOADS {
+            let mut tcp = TcpStream::connect(envoy.address).await.expect("a connection");
+            let head =
+                format!("PUT / HTTP/1.1\r\nhost: n{}.held.localhost\r\n{framing}", number % 10);
+            tcp.write_all(head.as_bytes()).await.expect("the head is sent");
+            connections.push(tcp);
+        }
+        // A refused upload is cut off, and a held one blocks.
+        join_all(connections.iter_mut().map(|tcp| timeout(ms(3000), tcp.write_all(&body)))).await;
+        sleep(ms(2000)).await;
+        let growth = (envoy.process.peak_resident_bytes() - before) / 1_000_000;
+        println!("| {kind} | {} | {growth} |", rig.replicas[0].waiters().await);
     }
 }

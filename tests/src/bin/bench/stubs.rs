@@ -1,6 +1,10 @@
 //! Servers that cost as little as they can, so that the figures are Envoy's and Rouse's.
 
-use std::{collections::HashMap, net::SocketAddr, sync::Arc};
+use std::{
+    collections::HashMap,
+    net::{Ipv4Addr, SocketAddr},
+    sync::Arc,
+};
 
 use axum::body::Body;
 use bytes::Bytes;
@@ -30,8 +34,10 @@ pub struct Actor {
 impl Actor {
     pub fn start() -> Self {
         let (port, socket) = (Port::free(), TcpSocket::new_v4().expect("a socket"));
-        let listener =
-            socket.bind(port.address).and_then(|()| socket.listen(16_384)).expect("a free port");
+        // Every loopback address, and no other.
+        socket.bind_device(Some(b"lo")).expect("the loopback device");
+        socket.bind((Ipv4Addr::UNSPECIFIED, port.number()).into()).expect("a free port");
+        let listener = socket.listen(16_384).expect("a listener");
         let accepting = tokio::spawn(async move {
             while let Ok((tcp, _)) = listener.accept().await {
                 tokio::spawn(answer_requests(tcp));
@@ -58,8 +64,9 @@ async fn answer_requests(mut tcp: TcpStream) -> std::io::Result<()> {
     Ok(())
 }
 
-/// An actor's space decides what it is: `cached` and `uncached` ones run, `cold` ones resume at
-/// once, `held` ones resume when they are released, and no others exist.
+/// An actor's space decides what it is: `cached` and `uncached` ones run, `spread` ones run at
+/// an address each, `cold` ones resume at once,
+/// `held` ones resume when they are released, and no others exist.
 pub struct Backend {
     pub port: Port,
     actors: Arc<Mutex<HashMap<String, Progress>>>,
@@ -119,6 +126,11 @@ async fn answer(
     match actor.split_once('/')?.0 {
         "cached" => return running(60_000),
         "uncached" => return running(0),
+        "spread" => {
+            let number: u32 = actor.strip_prefix("spread/n")?.parse().ok()?;
+            let own = SocketAddr::from((Ipv4Addr::from(0x7f01_0001 + number), address.port()));
+            return respond(200, format!(r#"{{"address":"{own}","route_ttl_ms":60000}}"#));
+        }
         "cold" | "held" => {}
         _ => return respond(404, ""),
     }

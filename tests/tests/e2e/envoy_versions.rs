@@ -1,0 +1,58 @@
+//! Every kind of generated config, on the oldest and the newest Envoy that Rouse supports.
+
+use std::fs;
+
+use rouse_tests::{
+    certs::{Authority, Secrets},
+    envoy::Bootstrap,
+    process::{filter_module, run, tool},
+};
+
+#[tokio::test]
+async fn every_config_is_valid_with_no_warning() {
+    let (authority, files) = (Authority::default(), Secrets::default());
+    let (ca, own) =
+        (files.put("ca", &authority.pem()), files.put("own", &authority.issue().bundle()));
+    let upstream = ["--upstream-ca", &ca, "--upstream-cert", &own];
+    let mut configs = Vec::new();
+    for flags in [
+        &[][..],
+        &["--json", "--trusted-hops=0", "--access-log=access.log", "--actor-header=x-actor"],
+        &["--coordinator=localhost:7400", "--trusted-hops=2", "--cached-routes=0"],
+        &[
+            &["--tls-cert", &own, "--coordinator-ca", &ca, "--coordinator-cert", &own],
+            &upstream[..],
+        ]
+        .concat(),
+        &[&["--preset=substrate"], &upstream[..]].concat(),
+        &["--preset=substrate", "--substrate-api=2026-07"],
+    ] {
+        configs.push((format!("{flags:?}"), Bootstrap::generate(&[], flags).await));
+    }
+    let module = filter_module().display().to_string();
+    let yaml =
+        include_str!("../../../envoy/own-config.yaml").replace("dist/rouse_filter.wasm", &module);
+    configs.push(("own-config.yaml".into(), Bootstrap { yaml, ..Bootstrap::empty() }));
+
+    for (name, config) in &configs {
+        fs::write(config.path("envoy.yaml"), &config.yaml).unwrap();
+        for version in ["envoy-oldest", "envoy"] {
+            let mut envoy = tool(version);
+            envoy.current_dir(config.folder.path());
+            envoy.args([
+                "--mode",
+                "validate",
+                "--log-level",
+                "warn",
+                "--config-path",
+                "envoy.yaml",
+            ]);
+            let finished = run(envoy).await;
+            assert!(
+                finished.succeeded && finished.stderr.is_empty(),
+                "{version} {name}: {}",
+                finished.stderr
+            );
+        }
+    }
+}
