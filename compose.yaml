@@ -15,7 +15,7 @@ x-service: &service
 
 x-health: &health
   interval: 2s
-  timeout: 10s
+  timeout: 30s
   retries: 15
 
 x-coordinator: &coordinator

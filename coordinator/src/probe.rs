@@ -1,6 +1,6 @@
 //! Runs ready checks.
 
-use std::{net::SocketAddr, time::Duration};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::{anyhow, ensure};
 use async_trait::async_trait;
@@ -25,15 +25,15 @@ impl Prober for NetworkProber {
         &self,
         check: &ReadyCheck,
         address: SocketAddr,
-        host: Option<&str>,
+        hosts: &[Arc<str>],
     ) -> Result<(), String> {
-        let result = timeout(self.timeout, run(check, address, host)).await;
+        let result = timeout(self.timeout, run(check, address, hosts)).await;
         let result = result.unwrap_or_else(|_| Err(anyhow!("no answer within --ready-timeout")));
         result.map_err(|error| format!("--ready-check {check} failed at {address}: {error:#}"))
     }
 }
 
-async fn run(check: &ReadyCheck, address: SocketAddr, host: Option<&str>) -> anyhow::Result<()> {
+async fn run(check: &ReadyCheck, address: SocketAddr, hosts: &[Arc<str>]) -> anyhow::Result<()> {
     let (path, is_ready): (_, fn(StatusCode) -> bool) = match check {
         ReadyCheck::None => return Ok(()),
         ReadyCheck::Tcp => return connect(address).await.map(drop),
@@ -42,7 +42,10 @@ async fn run(check: &ReadyCheck, address: SocketAddr, host: Option<&str>) -> any
     };
     let mut status = get(address, &address.to_string(), path).await?;
     // Many frameworks turn down a host that they do not know.
-    if let Some(host) = host.filter(|_| status.is_client_error()) {
+    let mut hosts = hosts.iter();
+    while status.is_client_error()
+        && let Some(host) = hosts.next()
+    {
         status = get(address, host, path).await?;
     }
     ensure!(is_ready(status), "it answered {status}");

@@ -46,10 +46,14 @@ pub struct Ledger {
 
 impl Ledger {
     /// An actor may take as much as it leaves free in the whole Envoy, and a space three times that.
-    pub fn has_room(&self, actor: &ActorId, bytes: u64, free: u64) -> bool {
-        let Some(left) = free.checked_sub(bytes) else { return false };
-        let taken = |taken: Option<&u64>| taken.copied().unwrap_or(0);
-        taken(self.actors.get(actor)) <= left && taken(self.spaces.get(space_of(actor))) / 3 <= left
+    /// Each worker allows as much again, so the last of the budget is kept for those that have none.
+    pub fn has_room(&self, actor: &ActorId, bytes: u64, budget: u64, in_use: u64) -> bool {
+        let Some(left) = budget.saturating_sub(in_use).checked_sub(bytes) else { return false };
+        let may_take = |taken: Option<&u64>, times: u64, kept: u64| {
+            taken.is_none_or(|taken| taken / times <= left && left >= kept)
+        };
+        may_take(self.actors.get(actor), 1, budget / 8)
+            && may_take(self.spaces.get(space_of(actor)), 3, budget / 16)
     }
 
     pub fn add(&mut self, actor: &ActorId, bytes: i64) {

@@ -89,6 +89,7 @@ pub struct Hit {
 
 struct Entry {
     target: Rc<Target>,
+    stored: Millis,
     expires: Millis,
     refresh_from: Millis,
 }
@@ -134,12 +135,17 @@ impl RouteCache {
         let life = usable_part(promised);
         // Jitter keeps routes that were learned together from being refreshed together.
         let refresh_from = now + rng.u64(life / 2..=life - life / 4);
-        self.entries.put(actor.clone(), Entry { target, expires: now + life, refresh_from });
+        self.entries
+            .put(actor.clone(), Entry { target, stored: now, expires: now + life, refresh_from });
 
         let oldest_expired = self.entries.peek_lru().is_some_and(|(_, entry)| now >= entry.expires);
         if oldest_expired || self.entries.len() > self.capacity.get() {
             self.entries.pop_lru();
         }
+    }
+
+    pub fn has_route_newer_than(&self, actor: &ActorId, time: Millis) -> bool {
+        self.entries.peek(actor).is_some_and(|entry| entry.stored > time)
     }
 
     pub fn remove(&mut self, actor: &ActorId) {

@@ -102,6 +102,9 @@ impl Wait {
         };
         let step = match wait.request.replays.checked_sub(1) {
             None => wait.on_time(now),
+            Some(_) if u64::from(wait.request.replays) > wait.most_replays() => {
+                Step::Refuse(Reason::StaleRoute)
+            }
             Some(earlier) => match REPLAY_DELAYS.get(usize::from(earlier)) {
                 Some(delay) if now + delay + SHORTEST_CALL >= wait.request.deadline => {
                     Step::Refuse(Reason::StaleRoute)
@@ -164,12 +167,15 @@ impl Wait {
         }
     }
 
+    fn most_replays(&self) -> u64 {
+        (REPLAYED_BYTES / self.request.body_bytes.unwrap_or(0).max(1)).max(2)
+    }
+
     /// `None` if the request may be sent on.
     fn spare_copies(&self, is_same_address: bool, now: Millis) -> Option<Step> {
-        let Request { replays, body_bytes, deadline, .. } = self.request;
-        let most = (REPLAYED_BYTES / body_bytes.unwrap_or(0).max(1)).max(2);
+        let Request { replays, deadline, .. } = self.request;
         let patience = (deadline.saturating_sub(self.started) / 2).min(LONGEST_WAIT_FOR_A_MOVE);
-        match u64::from(replays).cmp(&most) {
+        match u64::from(replays).cmp(&self.most_replays()) {
             Ordering::Greater => Some(Step::Refuse(Reason::StaleRoute)),
             Ordering::Equal
                 if is_same_address && now + LONGEST_BACKOFF < self.started + patience =>

@@ -20,6 +20,7 @@ use crate::{
 };
 
 const REMEMBERED_ACTORS: NonZeroUsize = NonZeroUsize::new(20_000).unwrap();
+const MOST_HOSTS: usize = 4;
 /// A running actor does not wait for a store that is slow or down.
 const STORE_PATIENCE: Duration = Duration::from_millis(50);
 
@@ -27,7 +28,8 @@ type Probe = BoxFuture<'static, Result<(), String>>;
 
 #[derive(Default)]
 struct Memory {
-    host: Option<Arc<str>>,
+    /// The latest first. More than one, so that a stray caller cannot displace the right one.
+    hosts: Vec<Arc<str>>,
     /// Where and when it was last taken for ready.
     passed: Option<(SocketAddr, Instant)>,
     under_way: Option<(SocketAddr, WeakShared<Probe>)>,
@@ -50,7 +52,11 @@ impl Finder {
     /// A host by which the actor is known, for an HTTP ready check.
     pub fn note_host(&self, actor: &ActorId, host: &Arc<str>) {
         if !matches!(self.config.policy(actor).ready_check, ReadyCheck::None | ReadyCheck::Tcp) {
-            self.remember(actor, |memory| memory.host = Some(host.clone()));
+            self.remember(actor, |Memory { hosts, .. }| {
+                hosts.retain(|other| other != host);
+                hosts.insert(0, host.clone());
+                hosts.truncate(MOST_HOSTS);
+            });
         }
     }
 
@@ -65,7 +71,7 @@ impl Finder {
         let passed = passed.filter(|(at, _)| *at == address).map(|(_, when)| when.elapsed());
         match probing(check, hint, address, passed) {
             Probing::Never => {}
-            Probing::Aside if !self.is_being_woken(actor).await => {
+            Probing::Aside if !self.is_in_doubt(actor, address, hint).await => {
                 self.remember(actor, |memory| {
                     memory.passed.as_mut().map(|(_, at)| *at = Instant::now())
                 });
@@ -80,9 +86,12 @@ impl Finder {
         ActorState::Awake(found)
     }
 
-    /// A holder keeps its lease until the actor is ready.
-    async fn is_being_woken(&self, actor: &ActorId) -> bool {
-        matches!(timeout(STORE_PATIENCE, self.outside.store.read(actor)).await, Ok(Ok(Some(_))))
+    /// The quick checks. A request with one try cannot afford a refused connection, and a holder
+    /// keeps its lease until the actor is ready.
+    async fn is_in_doubt(&self, actor: &ActorId, address: SocketAddr, hint: Hint) -> bool {
+        let Surroundings { prober, store, .. } = &self.outside;
+        (hint == Hint::OneTry && prober.probe(&ReadyCheck::Tcp, address, &[]).await.is_err())
+            || matches!(timeout(STORE_PATIENCE, store.read(actor)).await, Ok(Ok(Some(_))))
     }
 
     /// Callers share one that is under way.
@@ -90,21 +99,21 @@ impl Finder {
         self.remember(actor, |memory| {
             let under_way = memory.under_way.as_ref().filter(|(at, _)| *at == address);
             under_way.and_then(|(_, probe)| probe.upgrade()).unwrap_or_else(|| {
-                let probe = self.new_probe(actor.clone(), address, memory.host.clone()).shared();
+                let probe = self.new_probe(actor.clone(), address, memory.hosts.clone()).shared();
                 memory.under_way = probe.downgrade().map(|probe| (address, probe));
                 probe
             })
         })
     }
 
-    fn new_probe(&self, actor: ActorId, address: SocketAddr, host: Option<Arc<str>>) -> Probe {
+    fn new_probe(&self, actor: ActorId, address: SocketAddr, hosts: Vec<Arc<str>>) -> Probe {
         let (prober, places, actors) =
             (self.outside.prober.clone(), self.places.clone(), self.actors.clone());
         let (check, share) =
             (self.config.policy(&actor).ready_check.clone(), self.spaces.share(&actor));
         Box::pin(async move {
             let _place = places.take(share, Turn::FirstTry).await;
-            let result = prober.probe(&check, address, host.as_deref()).await;
+            let result = prober.probe(&check, address, &hosts).await;
             if let Some(memory) = actors.lock().get_mut(&actor) {
                 memory.under_way.take_if(|(at, _)| *at == address);
                 memory.passed = result.is_ok().then(|| (address, Instant::now()));

@@ -1,6 +1,6 @@
 //! Whether a running actor takes requests yet, and when that is worth checking.
 
-use std::{fmt, net::SocketAddr, time::Duration};
+use std::{fmt, net::SocketAddr, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 
@@ -27,12 +27,12 @@ impl fmt::Display for ReadyCheck {
 
 #[async_trait]
 pub trait Prober: Send + Sync {
-    /// Ends by itself. The error says why the actor is not ready. `host` is the actor's own.
+    /// Ends by itself. The error says why the actor is not ready. `hosts` may be the actor's own.
     async fn probe(
         &self,
         check: &ReadyCheck,
         address: SocketAddr,
-        host: Option<&str>,
+        hosts: &[Arc<str>],
     ) -> Result<(), String>;
 }
 

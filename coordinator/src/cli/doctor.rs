@@ -52,7 +52,7 @@ impl Flags {
                 store,
                 ready: self.backend.ready_check(),
                 prober: self.backend.prober(),
-                host: self.host,
+                host: self.host.map(Arc::from),
                 lookup_timeout: self.backend.lookup_timeout,
                 resume_timeout: self.backend.resume_timeout,
             };

@@ -28,7 +28,7 @@ pub struct BackendExam<'a> {
     pub store: Arc<dyn LeaseStore>,
     pub ready: ReadyCheck,
     pub prober: NetworkProber,
-    pub host: Option<String>,
+    pub host: Option<Arc<str>>,
     pub lookup_timeout: Duration,
     pub resume_timeout: Duration,
 }
@@ -122,7 +122,7 @@ impl BackendExam<'_> {
     async fn await_ready(&self, route: Route) -> Result<(), String> {
         let give_up = Instant::now() + READY_PATIENCE;
         while let Err(cause) =
-            self.prober.probe(&self.ready, route.address, self.host.as_deref()).await
+            self.prober.probe(&self.ready, route.address, self.host.as_slice()).await
         {
             if Instant::now() >= give_up {
                 return Err(format!(

@@ -46,12 +46,12 @@ spec:
         # The thread that answers these stalls for seconds when thousands of addresses are new.
         readinessProbe:
           httpGet: { path: /ready, port: admin }
-          timeoutSeconds: 10
+          timeoutSeconds: 30
           periodSeconds: 2
         # Not /ready, which fails on purpose during the drain.
         livenessProbe:
           httpGet: { path: /server_info, port: admin }
-          timeoutSeconds: 10
+          timeoutSeconds: 30
           initialDelaySeconds: 10
         # Envoy exits at once on SIGTERM, so held requests get --max-hold to finish before it.
         lifecycle:

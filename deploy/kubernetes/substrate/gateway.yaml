@@ -46,11 +46,11 @@ spec:
         - { name: admin-tls, containerPort: 9902 }
         readinessProbe:
           httpGet: { path: /ready, port: admin-tls }
-          timeoutSeconds: 10
+          timeoutSeconds: 30
           periodSeconds: 2
         livenessProbe:
           httpGet: { path: /server_info, port: admin-tls }
-          timeoutSeconds: 10
+          timeoutSeconds: 30
           initialDelaySeconds: 10
         lifecycle:
           preStop:

@@ -2,7 +2,10 @@ use prost::Message;
 use rouse_proto::v1::{Mode, PeekResponse, Refusal, Route, wake_response::Outcome};
 
 use super::{mock::Envoy, *};
-use crate::host::{BodyProgress, Cluster};
+use crate::{
+    budget::Ledger,
+    host::{BodyProgress, Cluster},
+};
 
 const THERE: &str = "10.0.0.1:80";
 const ELSEWHERE: &str = "10.0.0.2:80";
@@ -189,8 +192,37 @@ fn held_uploads_leave_room_for_other_actors_and_spaces() {
         assert_eq!(fates[99], "gateway_full");
         fates.iter().filter(|fate| *fate == "held").count()
     });
-    assert_eq!(held, [50, 25, 0, 13]);
+    assert_eq!(held, [50, 25, 0, 12]);
     assert_eq!(fate_of_new(envoy, &[HOST, POST, ("content-length", "100")]), "held");
+}
+
+#[case]
+fn an_actor_that_uploads_through_many_workers_still_leaves_room() {
+    let (ledgers, actor) = (&mut [(); 64].map(|()| Ledger::default()), request_holding(1).actor);
+    let mut in_use = 0;
+    for worker in (0..64).cycle().take(10_000) {
+        if ledgers[worker].has_room(&actor, 1, 1000, in_use) {
+            ledgers[worker].add(&actor, 1);
+            in_use += 1;
+        }
+    }
+    assert_eq!(in_use, 875);
+    assert!(ledgers[0].has_room(&"demo/other".parse().unwrap(), 1, 1000, in_use));
+}
+
+#[case]
+fn a_refresh_that_is_overtaken_changes_nothing() {
+    let envoy = &mut caching(json!({}));
+    cache_a_route(envoy, 10_000);
+    for time in [7600, 1100] {
+        envoy.pass(time);
+        fate_of_new(envoy, &[HOST]);
+    }
+    envoy.pass(10);
+    envoy.record().calls.reverse();
+    envoy.answer(route(ELSEWHERE, 10_000, false));
+    envoy.answer(route(THERE, 10_000, false));
+    assert_eq!(fate_of_new(envoy, &[HOST]), ELSEWHERE);
 }
 
 #[case]
@@ -232,7 +264,7 @@ fn a_large_body_is_replayed_twice_and_the_second_time_waits_for_a_new_address() 
     };
     assert_eq!(replay(0, &[THERE]), (THERE.into(), 1_000_000));
     assert_eq!(replay(1, &[THERE, THERE, ELSEWHERE]), (ELSEWHERE.into(), 2_000_000));
-    assert_eq!(replay(2, &[THERE]), ("stale_route".into(), 2_000_000));
+    assert_eq!(replay(2, &[]), ("stale_route".into(), 2_000_000));
 }
 
 #[case]

@@ -35,6 +35,8 @@ impl<H: Host> Worker<H> {
             Caller::Request(stream) => {
                 self.attend(stream, Occasion::Answered(Answer::decode(body)))
             }
+            // Refreshes may overlap, and be answered in any order.
+            Caller::Refresh { actor, called } if self.has_learned_since(&actor, called) => {}
             Caller::Refresh { actor, called } => match Answer::decode(body) {
                 Answer::Route { address, valid, .. } => {
                     self.learn(&actor, address, called.saturating_add(valid), now);

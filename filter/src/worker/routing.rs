@@ -61,6 +61,14 @@ impl<H: Host> Worker<H> {
         target
     }
 
+    pub(super) fn has_learned_since(&self, actor: &ActorId, time: Millis) -> bool {
+        self.shared
+            .borrow()
+            .cache
+            .as_ref()
+            .is_some_and(|cache| cache.has_route_newer_than(actor, time))
+    }
+
     pub(super) fn forget(&mut self, actor: &ActorId) {
         if let Some(cache) = &mut self.shared.borrow_mut().cache {
             cache.remove(actor);

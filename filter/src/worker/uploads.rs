@@ -70,8 +70,7 @@ impl<H: Host> Worker<H> {
         let (Some(most), Some(gauge)) = (self.config.max_held_bytes, self.held_bytes) else {
             return true;
         };
-        let free = most.saturating_sub(self.host.read_metric(gauge));
-        self.shared.borrow().ledger.has_room(actor, bytes, free)
+        self.shared.borrow().ledger.has_room(actor, bytes, most, self.host.read_metric(gauge))
     }
 
     fn add_to_budget(&mut self, actor: &ActorId, bytes: i64) {

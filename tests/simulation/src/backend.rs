@@ -155,7 +155,7 @@ impl Prober for SimulatedBackend {
         &self,
         _: &ReadyCheck,
         address: SocketAddr,
-        _: Option<&str>,
+        _: &[Arc<str>],
     ) -> Result<(), String> {
         sleep(self.world().hop()).await;
         self.platform.tenant(address).map(drop).ok_or_else(|| "refused".into())

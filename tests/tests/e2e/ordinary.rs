@@ -4,7 +4,7 @@ use std::{
     collections::HashMap,
     sync::{
         Arc,
-        atomic::{AtomicU32, Ordering::Relaxed},
+        atomic::{AtomicU16, Ordering::Relaxed},
     },
 };
 
@@ -129,23 +129,50 @@ async fn start_checking(check: &str) -> (Stack, Port) {
     (stack, port)
 }
 
+fn start_checking_host(port: &Port) -> Server {
+    Server::start(port.address, None, async |request| {
+        respond(if header(request.headers(), "host") == "a.demo.localhost" { 200 } else { 400 }, "")
+    })
+}
+
+/// It answers every request with whatever status is stored.
+fn start_answering(port: &Port, status: u16) -> (Server, Arc<AtomicU16>) {
+    let status = Arc::new(AtomicU16::new(status));
+    let answer = status.clone();
+    (
+        Server::start(port.address, None, move |_| {
+            std::future::ready(respond(answer.load(Relaxed), ""))
+        }),
+        status,
+    )
+}
+
 #[tokio::test]
 async fn a_program_that_checks_its_host_is_ready() {
     let (stack, port) = start_checking("http:/healthz").await;
-    let _picky = Server::start(port.address, None, async |request| {
-        respond(if header(request.headers(), "host") == "a.demo.localhost" { 200 } else { 400 }, "")
-    });
+    let _picky = start_checking_host(&port);
     stack.get(A).hold(5000).send().await.assert_served();
+}
+
+#[tokio::test]
+async fn a_caller_with_another_host_does_not_fail_the_ready_check() {
+    let envoy = &["--host=monitor.test=demo/a"];
+    let serve = &["--ready-check=http:/"];
+    let (stack, port) =
+        (Plan { replicas: 1, serve, envoy, ..Plan::default() }.start().await, Port::free());
+    stack.platform.place(A, port.address, false);
+    let held = stack.get(A).start();
+    stack.until_waiters(1).await;
+    let _stray = stack.envoy.get_host("monitor.test").start();
+    stack.until_waiters(2).await;
+    let _picky = start_checking_host(&port);
+    held.await.unwrap().assert_served();
 }
 
 #[tokio::test]
 async fn a_login_page_counts_as_ready_and_a_proxys_error_does_not() {
     let (stack, port) = start_checking("http").await;
-    let status = Arc::new(AtomicU32::new(502));
-    let answer = status.clone();
-    let _server = Server::start(port.address, None, move |_| {
-        std::future::ready(respond(answer.load(Relaxed) as u16, ""))
-    });
+    let (_server, status) = start_answering(&port, 502);
     stack.get(A).hold(500).send().await.assert_refused(Reason::ResumeInProgress);
     status.store(302, Relaxed);
     assert_eq!(stack.get(A).send().await.status, 302);
@@ -170,11 +197,7 @@ async fn a_slow_health_path_passes_and_then_keeps_no_request_waiting() {
 #[tokio::test]
 async fn an_actor_that_was_ready_is_probed_first_while_another_replica_wakes_it() {
     let (stack, port) = start_checking("http:/").await;
-    let status = Arc::new(AtomicU32::new(200));
-    let answer = status.clone();
-    let _server = Server::start(port.address, None, move |_| {
-        std::future::ready(respond(answer.load(Relaxed) as u16, ""))
-    });
+    let (_server, status) = start_answering(&port, 200);
     stack.replicas[0].wake(A, 5000).await.unwrap();
 
     status.store(503, Relaxed);
@@ -195,7 +218,7 @@ async fn an_actor_restored_at_its_old_address_gets_no_connection_from_before() {
     let (authority, files) = (Authority::default(), Secrets::default());
     let ca = format!("--upstream-ca={}", files.put("ca", &authority.pem()));
     for tls in [None, Some(authority.issue().server_tls(&[]))] {
-        let (platform, port, life) = (Platform::start(), Port::free(), Arc::new(AtomicU32::new(0)));
+        let (platform, port, life) = (Platform::start(), Port::free(), Arc::new(AtomicU16::new(0)));
         let replicas = [Replica::start(&["--backend", &platform.url()]).await];
         let flags = ["--actor-keep-alive=1m", &ca];
         let envoy = envoy_for(&replicas, &flags[..1 + usize::from(tls.is_some())]).await;

@@ -10,7 +10,7 @@ use crate::rig::Rig;
 const ACTORS: u32 = 10_000;
 const ROUNDS: u32 = 5;
 /// What the manifests and the Compose file allow.
-const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub async fn measure() {
     let rig = Rig::start(1).await;
