@@ -12,4 +12,5 @@ mod net;
 mod output;
 mod probe;
 mod server;
+mod stores;
 mod telemetry;

@@ -99,7 +99,7 @@ fn can_be_replayed(head: &RequestHead, buffer_bytes: u64) -> bool {
     let fits = body_bytes(head).map_or(head.is_grpc, |bytes| bytes <= buffer_bytes);
     // The replay hop is HTTP/2, where every upgrade becomes a GET. And Envoy retries nothing once
     // it has passed on a 100 Continue.
-    fits && (head.is_get || !head.is_upgrade) && !head.expects_continue
+    fits && (head.method == b"GET" || !head.is_upgrade) && !head.expects_continue
 }
 
 fn readmit(head: &RequestHead, now: Millis) -> Result<Request, Reason> {

@@ -28,6 +28,8 @@ pub struct Target {
     pub address: String,
     /// From `Wakes`.
     pub wake: u16,
+    /// Rouse puts it to sleep, and so has to hear of its use.
+    pub is_managed: bool,
     pub filter_state: [Vec<u8>; 2],
 }
 
@@ -44,7 +46,7 @@ impl Target {
             wire::filter_state(ADDRESS_STATE, address.clone()),
             wire::filter_state(POOL_STATE, server_name),
         ];
-        Self { address, wake, filter_state }
+        Self { address, wake, is_managed: false, filter_state }
     }
 }
 

@@ -13,12 +13,13 @@ pub const WEBSOCKET_KEY: &str = "sec-websocket-key";
 pub const GRPC_TIMEOUT: &str = "grpc-timeout";
 
 const LONGEST_TRACE_VALUE: usize = 512;
+const LONGEST_ORIGIN: usize = 120;
 
 #[derive(Debug, Default)]
 pub struct RequestHead<'a> {
     pub authority: &'a [u8],
     pub path: &'a [u8],
-    pub is_get: bool,
+    pub method: &'a [u8],
     pub is_upgrade: bool,
     pub is_websocket: bool,
     pub has_websocket_key: bool,
@@ -53,7 +54,7 @@ impl<'a> RequestHead<'a> {
             }
             match name {
                 b":authority" => head.authority = value,
-                b":method" => head.is_get = value == b"GET",
+                b":method" => head.method = value,
                 b"upgrade" => {
                     (head.is_upgrade, head.is_websocket) =
                         (true, value.eq_ignore_ascii_case(b"websocket"));
@@ -89,6 +90,14 @@ impl<'a> RequestHead<'a> {
     pub fn own_host(&self) -> String {
         let is_fit = self.actor.is_none() && normalize_host(self.authority).is_some();
         str::from_utf8(self.authority).ok().filter(|_| is_fit).unwrap_or_default().to_owned()
+    }
+
+    /// Like `GET /notes`. The query is left out, since it may hold secrets.
+    pub fn origin(&self) -> String {
+        let path = self.path.iter().take_while(|byte| **byte != b'?');
+        let bytes: Vec<u8> =
+            self.method.iter().chain(b" ").chain(path).take(LONGEST_ORIGIN).copied().collect();
+        String::from_utf8_lossy(&bytes).into_owned()
     }
 
     /// The trace headers that are fit to be gRPC metadata. A bad one would fail the call, or

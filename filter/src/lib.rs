@@ -7,6 +7,7 @@
     deny(clippy::panic, clippy::unwrap_used, clippy::expect_used, clippy::indexing_slicing)
 )]
 
+pub mod activity;
 pub mod admit;
 pub mod budget;
 pub mod cache;

@@ -1,6 +1,6 @@
 //! The header that carries a request's context to the internal listener, should Envoy replay it.
-//! It also shows a request that has come back round.
-//! The outer listener always overwrites it. The actor sees it, so it holds nothing secret.
+//! It also shows a request that has come back round. The outer listener always overwrites it. The
+//! actor sees it, so it holds nothing secret.
 
 use rouse_proto::{ActorId, v1::Mode};
 

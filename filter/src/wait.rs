@@ -36,12 +36,19 @@ pub enum Step {
         until: Millis,
     },
     Release {
-        address: String,
-        valid_until: Millis,
+        route: Lent,
         /// Two answers in a row gave this address, each after its promise had ended.
         is_late: bool,
     },
     Refuse(Reason),
+}
+
+/// An address from a coordinator.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Lent {
+    pub address: String,
+    pub valid_until: Millis,
+    pub is_managed: bool,
 }
 
 /// What a `Wake` call came back with.
@@ -50,6 +57,8 @@ pub enum Answer {
     Route {
         address: String,
         valid: Millis,
+        /// 0 unless the actor is managed.
+        usable: Millis,
         waited: bool,
     },
     Refusal {
@@ -64,7 +73,12 @@ impl Answer {
     pub fn decode(bytes: &[u8]) -> Self {
         match WakeResponse::decode(bytes).ok().and_then(|response| response.outcome) {
             Some(Outcome::Route(route)) if route.address.parse::<SocketAddr>().is_ok() => {
-                Self::Route { address: route.address, valid: route.valid_ms, waited: route.waited }
+                Self::Route {
+                    address: route.address,
+                    valid: route.valid_ms,
+                    usable: route.usable_ms,
+                    waited: route.waited,
+                }
             }
             Some(Outcome::Refusal(refusal)) => Self::Refusal {
                 reason: Reason::from_name(&refusal.reason).unwrap_or(Reason::BackendUnavailable),
@@ -80,6 +94,7 @@ pub struct Wait {
     pub request: Request,
     /// For the ready check.
     pub host: String,
+    pub origin: String,
     pub started: Millis,
     called: Millis,
     lost_calls: u32,
@@ -94,6 +109,7 @@ impl Wait {
         let mut wait = Self {
             request,
             host: String::new(),
+            origin: String::new(),
             started: now,
             called: now,
             lost_calls: 0,
@@ -125,6 +141,8 @@ impl Wait {
             unreplayable: !self.request.replayable,
             forget_failures: false,
             host: self.host.clone(),
+            reports_use: true,
+            origin: self.origin.clone(),
         }
         .encode_to_vec()
     }
@@ -152,11 +170,11 @@ impl Wait {
         rng: &mut fastrand::Rng,
     ) -> Step {
         match answer {
-            Answer::Route { address, valid, waited } => {
+            Answer::Route { address, valid, usable, waited } => {
                 self.request.waited |= waited;
                 let is_same = !waited && self.request.failed_address.as_ref() == Some(&address);
                 self.spare_copies(is_same, now)
-                    .unwrap_or_else(|| self.on_route(address, valid, now))
+                    .unwrap_or_else(|| self.on_route(address, valid, usable, now))
             }
             Answer::Refusal { reason, waited } => {
                 self.request.waited |= waited;
@@ -186,15 +204,18 @@ impl Wait {
         }
     }
 
-    /// Once its promise has ended, an address may be another tenant's.
-    fn on_route(&mut self, address: String, valid: Millis, now: Millis) -> Step {
-        let valid_until = self.called.saturating_add(valid);
-        let is_late = valid > 0 && now >= self.called.saturating_add(cache::usable_part(valid));
-        if is_late && self.lapsed.as_ref() != Some(&address) {
+    /// Once its promise has ended, an address may be another tenant's. Once it is no longer usable,
+    /// the actor may be stopping, however many answers agree.
+    fn on_route(&mut self, address: String, valid: Millis, usable: Millis, now: Millis) -> Step {
+        let is_over =
+            |time| time > 0 && now >= self.called.saturating_add(cache::usable_part(time));
+        let is_late = is_over(valid);
+        if is_over(usable) || (is_late && self.lapsed.as_ref() != Some(&address)) {
             self.lapsed = Some(address);
             return self.on_time(now);
         }
-        Step::Release { address, valid_until: if is_late { 0 } else { valid_until }, is_late }
+        let valid_until = if is_late { 0 } else { self.called.saturating_add(valid) };
+        Step::Release { route: Lent { address, valid_until, is_managed: usable > 0 }, is_late }
     }
 
     fn on_lost_call(

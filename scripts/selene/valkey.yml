@@ -7,5 +7,6 @@ globals:
   redis.pcall: { args: [{ type: string }, { type: "...", required: false }] }
   redis.acl_check_cmd: { args: [{ type: "..." }] }
   redis.error_reply: { args: [{ type: string }] }
+  cjson.null: { property: read-only }
   cjson.decode: { args: [{ type: string }] }
   cjson.encode: { args: [{ type: any }] }

@@ -5,9 +5,12 @@ use std::{net::SocketAddr, time::Duration};
 use async_trait::async_trait;
 use rouse_proto::{ActorId, Reason};
 
-use crate::wake::Trace;
+use crate::{
+    sleep::{Idle, Sighting, millis},
+    wake::Trace,
+};
 
-const LONGEST_CAUSE: usize = 400;
+pub(crate) const LONGEST_CAUSE: usize = 400;
 /// So that a slip in a backend cannot shut an actor out for days.
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(300);
 
@@ -19,6 +22,30 @@ pub trait Backend: Send + Sync {
 
     /// Returns once the actor runs. Idempotent.
     async fn resume(&self, actor: &ActorId, token: u64, trace: &Trace) -> Result<Route, Failure>;
+
+    /// Returns once the actor is asleep. Idempotent.
+    async fn suspend(&self, actor: &ActorId, token: u64) -> Result<(), SuspendError>;
+
+    /// Some of the running actors. `None` if this backend cannot list them.
+    async fn list(&self, cursor: Option<&str>) -> Result<Option<Page>, Failure>;
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Page {
+    pub actors: Vec<ActorId>,
+    /// `None` on the last.
+    pub cursor: Option<String>,
+}
+
+/// Each with its cause. After the first two, this call has left the actor as it was.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum SuspendError {
+    #[error("{0}")]
+    Busy(String),
+    #[error("{0}")]
+    Refused(String),
+    #[error("{0}")]
+    Unknown(String),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,6 +53,14 @@ pub struct Route {
     pub address: SocketAddr,
     /// For this long the address serves this actor or turns requests away unread.
     pub ttl: Duration,
+    /// The actor's own.
+    pub idle: Option<Idle>,
+}
+
+impl Route {
+    pub fn sighting(&self) -> Sighting {
+        Sighting { promise: millis(self.ttl), idle: self.idle }
+    }
 }
 
 /// The kinds of thing that can go wrong with a call.

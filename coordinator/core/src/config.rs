@@ -4,7 +4,7 @@ use std::{collections::HashMap, time::Duration};
 
 use rouse_proto::ActorId;
 
-use crate::ready::ReadyCheck;
+use crate::{ready::ReadyCheck, sleep::Idle};
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -14,6 +14,7 @@ pub struct Config {
     pub lookup_timeout: Duration,
     pub max_waiters: usize,
     pub max_concurrent_resumes: usize,
+    pub max_concurrent_suspends: usize,
     /// The most lookups at once, and the most probes.
     pub max_concurrent_checks: usize,
     /// For every actor that `actors` does not list.
@@ -26,6 +27,9 @@ pub struct Config {
 pub struct Policy {
     pub ready_check: ReadyCheck,
     pub resume_timeout: Duration,
+    /// `None` if Rouse does not manage its sleep.
+    pub idle: Option<Idle>,
+    pub suspend_timeout: Duration,
     pub on_store_loss: OnStoreLoss,
     pub max_waiters: usize,
 }
@@ -39,6 +43,10 @@ pub enum OnStoreLoss {
 }
 
 impl Config {
+    pub fn manages_sleep(&self) -> bool {
+        self.actors.values().chain([&self.defaults]).any(|policy| policy.idle.is_some())
+    }
+
     pub fn policy(&self, actor: &ActorId) -> &Policy {
         self.actors.get(actor).unwrap_or(&self.defaults)
     }

@@ -4,14 +4,16 @@ use std::{sync::Arc, time::Duration};
 
 use rouse_proto::{ActorId, Reason};
 use serde::{Deserialize, Serialize};
-use tokio::time::timeout;
+use tokio::{sync::oneshot, time::timeout};
 
 use crate::{
     config::Config,
     flight::{FlightStatus, Flights},
     gate::Usage,
+    history::Happening,
     parts::Parts,
     request,
+    sleep::{DrainKind, Idle, Kept, Slept, put_to_sleep, start_sweeping},
     state::Obstacle,
     surroundings::Surroundings,
     waiters::Waiters,
@@ -31,6 +33,15 @@ pub struct Coordinator {
 pub struct Load {
     pub lookups: Usage,
     pub resumes: Usage,
+    /// `None` with sleep off.
+    pub suspends: Option<Usage>,
+}
+
+impl Load {
+    pub fn by_call(self) -> impl Iterator<Item = (&'static str, Usage)> {
+        let suspends = self.suspends.map(|usage| ("suspend", usage));
+        [("lookup", self.lookups), ("resume", self.resumes)].into_iter().chain(suspends)
+    }
 }
 
 impl Coordinator {
@@ -48,10 +59,55 @@ impl Coordinator {
         request::serve(&self.parts, &self.flights, &self.waiters, wake).await
     }
 
+    /// From now on it looks for idle actors, if it manages any.
+    pub fn start_sweeping(&self) {
+        if self.manages_sleep() {
+            start_sweeping(&self.parts);
+        }
+    }
+
+    pub fn manages_sleep(&self) -> bool {
+        self.parts.config.manages_sleep()
+    }
+
+    /// An actor's idle time if the backend gives none. `None` if it is not managed.
+    pub fn idle(&self, actor: &ActorId) -> Option<Idle> {
+        self.parts.config.policy(actor).idle
+    }
+
+    /// Notes that these actors have just been in use. `false` if the store may not know it.
+    pub async fn report(&self, actors: Vec<ActorId>) -> bool {
+        self.manages_sleep() && self.parts.records.report(actors).await
+    }
+
+    /// Goes on even if the future is dropped. With `force`, open requests are not waited for.
+    pub async fn sleep(&self, actor: ActorId, force: bool) -> Result<Slept, Kept> {
+        let (parts, (sender, result)) = (self.parts.clone(), oneshot::channel());
+        let kind = if force { DrainKind::Abrupt } else { DrainKind::Forced };
+        self.parts
+            .spawn_work(async move { _ = sender.send(put_to_sleep(&parts, &actor, kind).await) });
+        result.await.unwrap_or_else(|_| Err(Kept::gave_way("the replica is shutting down")))
+    }
+
+    /// Oldest first.
+    pub async fn history(&self, actor: &ActorId) -> Vec<Happening> {
+        self.parts.history.of(actor).await
+    }
+
+    /// The last few that this replica has woken, put to sleep, or failed to.
+    pub fn recent_actors(&self) -> Vec<ActorId> {
+        self.parts.history.recent()
+    }
+
+    /// On all replicas, as this one last heard.
+    pub fn actors_awake(&self) -> usize {
+        self.parts.records.awake()
+    }
+
     /// What requests for this actor are waiting on, here or on the replica that holds its lease.
     pub async fn peek(&self, actor: &ActorId) -> Reason {
         let here = self.flights.obstacle(actor);
-        if let Some(reason) = here.or_else(|| Some(self.parts.lookups.obstacle(actor)?.reason)) {
+        if let Some(reason) = here.or_else(|| Some(self.parts.obstacle(actor)?.reason)) {
             return reason;
         }
         let store = &self.parts.outside.store;
@@ -79,7 +135,12 @@ impl Coordinator {
     }
 
     pub fn load(&self) -> Load {
-        Load { lookups: self.parts.lookups.usage(), resumes: self.parts.resume_slots.usage() }
+        let Parts { lookups, resume_slots, turns, .. } = &*self.parts;
+        let suspends = self.manages_sleep().then(|| {
+            let calls = turns.calls.usage();
+            Usage { queued: calls.queued + turns.drains.usage().queued, ..calls }
+        });
+        Load { lookups: lookups.usage(), resumes: resume_slots.usage(), suspends }
     }
 
     /// Every actor that has a flight or a waiter here.
@@ -89,7 +150,7 @@ impl Coordinator {
             status.waiters = waiters.remove(&status.actor).map_or(0, |(count, _)| count);
         }
         statuses.extend(waiters.into_iter().map(|(actor, (waiters, age))| {
-            let obstacle = self.parts.lookups.obstacle(&actor).unwrap_or(Obstacle::STARTING);
+            let obstacle = self.parts.obstacle(&actor).unwrap_or(Obstacle::STARTING);
             FlightStatus { waiters, ..FlightStatus::pending(actor, age, obstacle) }
         }));
         statuses

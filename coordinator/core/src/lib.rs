@@ -1,14 +1,16 @@
 //! The coordinator's core: one call to [`Coordinator::wake`] for each held request, and one flight
-//! for each actor that has to be resumed. It sees the world only through the traits in
-//! [`Surroundings`], so the simulation runs it unchanged.
+//! for each actor that has to be resumed, and one drain for each that is idle. It sees the world
+//! only through the traits in [`Surroundings`], so the simulation runs it unchanged.
 
 pub mod backend;
 pub mod backoff;
 pub mod config;
 pub mod gate;
+pub mod history;
 pub mod lease;
 pub mod observer;
 pub mod ready;
+pub mod sleep;
 
 mod coordinator;
 mod finder;

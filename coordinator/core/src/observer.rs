@@ -5,7 +5,10 @@ use std::time::Duration;
 use rouse_proto::Reason;
 use tracing::Span;
 
-use crate::wake::{Outcome, Trace};
+use crate::{
+    sleep::SuspendOutcome,
+    wake::{Outcome, Trace},
+};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Event {
@@ -24,6 +27,9 @@ pub enum Event {
         took: Duration,
     },
     Takeover(Takeover),
+    SuspendEnded(SuspendOutcome),
+    /// A scan of all the records took this long.
+    Swept(Duration),
 }
 
 /// How a lease passed from one holder to the next.

@@ -11,7 +11,11 @@ use crate::{
     config::Config,
     finder::Finder,
     gate::{Lookup, Lookups, Pool, Spaces, Turn},
+    history::History,
+    ready::Hint,
     setbacks::Setbacks,
+    sleep::{Admission, Fence, Records, Turns, Usage},
+    state::{ActorState, Found, Obstacle},
     surroundings::Surroundings,
     wake::Trace,
 };
@@ -24,6 +28,10 @@ pub struct Parts {
     pub resume_slots: Pool,
     pub finder: Finder,
     pub setbacks: Setbacks,
+    pub records: Arc<Records>,
+    pub turns: Turns,
+    pub history: History,
+    fence: Fence,
     pub draining: CancellationToken,
     /// What a drain waits for.
     pub work: TaskTracker,
@@ -33,7 +41,13 @@ pub struct Parts {
 impl Parts {
     pub fn new(config: Config, outside: Surroundings) -> Self {
         let (config, spaces) = (Arc::new(config), Arc::<Spaces>::default());
+        let records = Arc::new(Records::new(outside.records.clone(), config.clone()));
+        let shared_history = outside.history.clone().filter(|_| config.manages_sleep());
         Self {
+            fence: Fence::new(records.clone(), outside.spawn.clone()),
+            records,
+            turns: Turns::new(config.max_concurrent_suspends),
+            history: History::new(config.node.clone(), shared_history),
             lookups: Lookups::new(outside.clone(), &config, spaces.clone()),
             resume_slots: Pool::new(config.max_concurrent_resumes),
             finder: Finder::new(config.clone(), outside.clone(), spaces.clone()),
@@ -56,6 +70,30 @@ impl Parts {
     ) -> Lookup {
         let found = self.lookups.ask(actor, turn, deadline, trace).await?;
         Ok(found.inspect(|_| self.setbacks.note_running(actor)))
+    }
+
+    /// The state of an actor, given what the backend has just said of it.
+    pub async fn state(
+        &self,
+        actor: &ActorId,
+        mut found: Option<Found>,
+        hint: Hint,
+        usage: Usage,
+    ) -> ActorState {
+        // Before any probe, which a half-stopped actor may hang or never pass.
+        if let (Some(found), Some(idle)) = (&mut found, self.config.policy(actor).idle) {
+            found.pass = match Box::pin(self.fence.admit(actor, *found, usage, idle)).await {
+                Admission::Granted(pass) => Some(pass),
+                Admission::LookAgain => None,
+                Admission::Stopping => return ActorState::Stopping,
+            };
+        }
+        self.finder.state(actor, found, hint).await
+    }
+
+    /// What a request that has no flight is waiting on.
+    pub fn obstacle(&self, actor: &ActorId) -> Option<Obstacle> {
+        self.lookups.obstacle(actor).or_else(|| self.fence.obstacle(actor))
     }
 
     pub fn fork_rng(&self) -> fastrand::Rng {

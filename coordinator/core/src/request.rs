@@ -13,9 +13,10 @@ use tokio::time::{Instant, timeout, timeout_at};
 use tracing::{Instrument, field, info_span, warn};
 
 use crate::{
-    backend::Failure,
+    backend::{Failure, Fault},
     flight::{self, Flights, Passenger, Verdict},
     gate::Turn,
+    history::{Happening, What},
     observer::Event,
     parts::Parts,
     ready::Hint,
@@ -54,7 +55,7 @@ pub async fn serve(
     let pursuit = {
         let pursuit = pin!(request.pursue().instrument(span.clone()));
         // Read while the request is still in its lookup's lane.
-        timeout_at(wake.deadline, pursuit).await.map_err(|_| parts.lookups.obstacle(&wake.actor))
+        timeout_at(wake.deadline, pursuit).await.map_err(|_| parts.obstacle(&wake.actor))
     };
     let outcome = pursuit.unwrap_or_else(|lookup| request.give_up(lookup));
     if let Outcome::Refused { reason, .. } = outcome {
@@ -124,7 +125,12 @@ impl Request<'_> {
         match self.find_state().await? {
             Ok(ActorState::Awake(found)) => self.on_awake(found),
             Ok(state) => self.on_not_awake(state),
-            Err(failure) => Break(self.refuse(failure.reason())),
+            Err(failure) => {
+                if !matches!(failure.fault, Fault::NotFound | Fault::BadName) {
+                    self.note_trouble((&failure).into());
+                }
+                Break(self.refuse(failure.reason()))
+            }
         }
     }
 
@@ -141,7 +147,7 @@ impl Request<'_> {
                 None if wake.unreplayable => Hint::OneTry,
                 None => Hint::Replayable,
             };
-            Ok(parts.finder.state(actor, found, hint).await)
+            Ok(parts.state(actor, found, hint, wake.usage()).await)
         });
         loop {
             if let Ok(state) = timeout(PROMPT, &mut find).await {
@@ -165,12 +171,20 @@ impl Request<'_> {
 
     fn on_awake(&mut self, found: Found) -> ControlFlow<Outcome> {
         let address = found.route.address;
-        if !found.serves(self.arrived, !self.wake.unreplayable) {
+        let has_leave = self.parts.config.policy(&self.wake.actor).idle.is_none()
+            || found.pass.is_some_and(|pass| pass.serves(self.wake.usage()));
+        if !has_leave || !found.serves(self.arrived, !self.wake.unreplayable) {
             self.known_ready = Some(address);
             return Continue(());
         }
-        let valid = found.valid_until().map_or(Duration::ZERO, |end| end - self.arrived);
-        Break(Outcome::Route { address, valid, waited: self.waited })
+        let (valid, usable) = found.terms();
+        let [valid, usable] = [valid, usable].map(|end| Some(end? - self.arrived));
+        Break(Outcome::Route {
+            address,
+            valid: valid.unwrap_or_default(),
+            usable,
+            waited: self.waited,
+        })
     }
 
     fn on_not_awake(&mut self, state: ActorState) -> ControlFlow<Outcome> {
@@ -219,9 +233,26 @@ impl Request<'_> {
         let Wake { actor, trace, .. } = self.wake;
         self.waited |= self.passenger.is_some();
         let obstacle = self.passenger.as_ref().map(Passenger::obstacle);
+        if let (None, Some(lookup)) = (obstacle, &lookup) {
+            self.note_trouble(lookup.clone());
+        }
         let reason = obstacle.unwrap_or_else(|| lookup.unwrap_or(Obstacle::STARTING).reason);
         warn!(%actor, %reason, request_id = trace.request_id(), "a request reached its deadline");
         self.refuse(reason)
+    }
+
+    /// For a failure that no flight knows of.
+    fn note_trouble(&self, obstacle: Obstacle) {
+        let (parts, actor) = (self.parts.clone(), self.wake.actor.clone());
+        if !parts.history.has_room_for_trouble(&actor) {
+            return;
+        }
+        let trouble = Happening::for_request(What::WakeFailed, &self.wake.trace, Some(obstacle));
+        if parts.lookups.is_real(&actor) {
+            self.parts.spawn_work(async move { parts.history.add(&actor, trouble).await });
+        } else {
+            parts.history.add_here(&actor, trouble);
+        }
     }
 
     fn refuse(&self, reason: Reason) -> Outcome {

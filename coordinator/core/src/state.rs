@@ -5,7 +5,10 @@ use std::time::Duration;
 use rouse_proto::Reason;
 use tokio::time::Instant;
 
-use crate::backend::{Failure, Route};
+use crate::{
+    backend::{Failure, Route},
+    sleep::Pass,
+};
 
 #[derive(Clone, Debug)]
 pub enum ActorState {
@@ -13,6 +16,8 @@ pub enum ActorState {
     /// It runs and is not ready, for the reason given.
     Waking(Found, String),
     Awake(Found),
+    /// It is being put to sleep, or may be half stopped, whatever a lookup says.
+    Stopping,
 }
 
 /// A route, and when it was asked for: the only time known to be no later than the answer.
@@ -20,9 +25,25 @@ pub enum ActorState {
 pub struct Found {
     pub route: Route,
     pub asked: Instant,
+    /// A route to a managed actor is handed out only with one.
+    pub pass: Option<Pass>,
 }
 
 impl Found {
+    pub fn new(route: Route, asked: Instant) -> Self {
+        Self { route, asked, pass: None }
+    }
+
+    /// Until when the route may be cached, and until when it may be used at all.
+    pub fn terms(&self) -> (Option<Instant>, Option<Instant>) {
+        let promise = self.valid_until();
+        let Some(Pass { until, cache_for, .. }) = self.pass else { return (promise, None) };
+        match promise {
+            Some(end) if cache_for.is_zero() => (None, Some(end.min(until))),
+            _ => (promise.map(|end| end.min(until).min(Instant::now() + cache_for)), Some(until)),
+        }
+    }
+
     /// `None` if the backend promised nothing.
     pub fn valid_until(&self) -> Option<Instant> {
         (!self.route.ttl.is_zero()).then(|| self.asked + self.route.ttl)
@@ -70,9 +91,11 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_route_serves_later_arrivals_only_under_a_promise_and_nobody_after_it() {
         let asked = Instant::now();
-        let found = |ttl| Found {
-            route: Route { address: ([127, 0, 0, 1], 1).into(), ttl: ms(ttl) },
-            asked,
+        let found = |ttl| {
+            Found::new(
+                Route { address: ([127, 0, 0, 1], 1).into(), ttl: ms(ttl), idle: None },
+                asked,
+            )
         };
         tokio::time::advance(ms(500)).await;
         for (ttl, arrived, replayable, expected) in [

@@ -5,6 +5,8 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 use rouse_proto::{ActorId, Reason, TRACE_HEADERS, v1::Mode};
 use tokio::time::Instant;
 
+use crate::sleep::Usage;
+
 #[derive(Clone, Debug)]
 pub struct Wake {
     pub actor: ActorId,
@@ -13,17 +15,31 @@ pub struct Wake {
     pub failed_address: Option<SocketAddr>,
     pub unreplayable: bool,
     pub forget_failures: bool,
+    /// The caller will report what use it makes of the route.
+    pub reports_use: bool,
     /// The host that named the actor.
     pub host: Option<Arc<str>>,
     pub trace: Trace,
 }
 
+impl Wake {
+    pub(crate) fn usage(&self) -> Usage {
+        match self.mode {
+            _ if !self.reports_use => Usage::Unreported,
+            Mode::NoWake => Usage::Passive,
+            Mode::Wait | Mode::Nudge => Usage::Ordinary,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
-    /// `valid` counts from the start of the call.
+    /// Both times count from the start of the call. Only a managed actor has `usable`, after which
+    /// not even this request may be sent.
     Route {
         address: SocketAddr,
         valid: Duration,
+        usable: Option<Duration>,
         waited: bool,
     },
     Refused {
@@ -33,19 +49,23 @@ pub enum Outcome {
     Draining,
 }
 
-/// The values of `TRACE_HEADERS`, which tie a client's request to the work done for it.
+/// What ties a client's request to the work done for it.
 #[derive(Clone, Debug, Default)]
-pub struct Trace([Option<Arc<str>>; TRACE_HEADERS.len()]);
+pub struct Trace {
+    headers: [Option<Arc<str>>; TRACE_HEADERS.len()],
+    /// For people, like `GET /notes`.
+    pub origin: Option<Arc<str>>,
+}
 
 impl Trace {
     pub fn get(&self, header: &str) -> Option<&str> {
-        self.0[position(header)?].as_deref()
+        self.headers[position(header)?].as_deref()
     }
 
     /// Any other header is ignored.
     pub fn set(&mut self, header: &str, value: &str) {
         if let Some(index) = position(header) {
-            self.0[index] = (!value.is_empty()).then(|| value.into());
+            self.headers[index] = (!value.is_empty()).then(|| value.into());
         }
     }
 

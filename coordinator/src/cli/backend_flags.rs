@@ -4,7 +4,12 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, bail, ensure};
 use clap::builder::BoolishValueParser;
-use rouse_core::{backend::Backend, ready::ReadyCheck};
+use rouse_core::{
+    backend::Backend,
+    config::{OnStoreLoss, Policy},
+    ready::ReadyCheck,
+    sleep::Idle,
+};
 use url::Url;
 
 use super::values;
@@ -35,7 +40,13 @@ pub struct BackendFlags {
     pub lookup_timeout: Duration,
     /// The only bound on one resume call
     #[arg(long, env = "ROUSE_RESUME_TIMEOUT", value_name = "TIME", default_value = "5m", value_parser = values::duration)]
-    pub resume_timeout: Duration,
+    resume_timeout: Duration,
+    /// Put an actor to sleep once it has gone unused for this long: 2s or more, or never [default: off]
+    #[arg(long, env = "ROUSE_IDLE", value_name = "TIME", value_parser = values::idle)]
+    idle: Option<Idle>,
+    /// The bound on one suspend call
+    #[arg(long, env = "ROUSE_SUSPEND_TIMEOUT", value_name = "TIME", default_value = "5m", value_parser = values::duration)]
+    suspend_timeout: Duration,
     /// After a resume, wait for: tcp, http, http:/PATH or none [default: tcp; none for Substrate]
     #[arg(long, env = "ROUSE_READY_CHECK", value_name = "CHECK", value_parser = values::ready_check)]
     ready_check: Option<ReadyCheck>,
@@ -76,7 +87,18 @@ impl BackendFlags {
         self.url().is_ok_and(|url| url.scheme() == "substrate")
     }
 
-    pub fn ready_check(&self) -> ReadyCheck {
+    pub fn policy(&self) -> Policy {
+        Policy {
+            ready_check: self.ready_check(),
+            resume_timeout: self.resume_timeout,
+            idle: self.idle,
+            suspend_timeout: self.suspend_timeout,
+            on_store_loss: OnStoreLoss::Wait,
+            max_waiters: usize::MAX,
+        }
+    }
+
+    fn ready_check(&self) -> ReadyCheck {
         self.ready_check.clone().unwrap_or(if self.is_substrate() {
             ReadyCheck::None
         } else {
@@ -104,6 +126,10 @@ impl BackendFlags {
         let credentials = Credentials::new(self.dialer(uses_tls)?, token_file)?;
         if self.is_substrate() {
             let api = self.substrate_api.unwrap_or_default();
+            ensure!(
+                self.idle.is_none(),
+                "--idle: remove it; Rouse cannot suspend actors on Substrate {api}"
+            );
             return Ok(Arc::new(SubstrateBackend::new(
                 peer,
                 credentials,
@@ -117,7 +143,7 @@ impl BackendFlags {
                 && self.substrate_route_ttl.is_none(),
             "--substrate-api, --substrate-worker-port and --substrate-route-ttl need a substrate:// URL in --backend"
         );
-        Ok(Arc::new(HttpBackend::new(&url, peer, credentials).context(FORM)?))
+        Ok(Arc::new(HttpBackend::new(&url, peer, credentials, self.idle.is_some()).context(FORM)?))
     }
 
     // Not parsed by clap, whose errors would repeat a password.

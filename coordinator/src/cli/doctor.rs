@@ -3,19 +3,19 @@
 use std::sync::Arc;
 
 use anyhow::ensure;
-use rouse_core::lease::{LeaseStore, memory::MemoryStore};
 use rouse_proto::ActorId;
 
 use super::{backend_flags::BackendFlags, store_flags::StoreFlags};
 use crate::{
     doctor::{Report, backend::BackendExam, valkey::examine_valkey},
+    stores::Stores,
     valkey::ValkeyStore,
 };
 
 /// Takes the same flags and ROUSE_* variables as `rouse serve`.
 #[derive(clap::Args)]
 pub struct Flags {
-    /// An actor to test the backend with. It is woken
+    /// An actor to test the backend with. It is woken, and with --idle put to sleep
     #[arg(long, requires = "backend")]
     actor: Option<ActorId>,
     /// Its host, for an HTTP ready check of a program that wants one
@@ -40,21 +40,20 @@ impl Flags {
         );
 
         let mut report = Report::new(self.json);
-        let mut store: Arc<dyn LeaseStore> = Arc::new(MemoryStore::default());
+        let mut stores = Stores::new(None);
         if let Some(valkey) = valkey
             && examine_valkey(&valkey, &mut report).await.is_some()
         {
-            store = Arc::new(valkey);
+            stores = Stores::new(Some(valkey));
         }
         if let Some(backend) = backend {
             let exam = BackendExam {
-                backend: &*backend,
-                store,
-                ready: self.backend.ready_check(),
-                prober: self.backend.prober(),
+                backend,
+                stores,
+                policy: self.backend.policy(),
+                prober: Arc::new(self.backend.prober()),
                 host: self.host.map(Arc::from),
                 lookup_timeout: self.backend.lookup_timeout,
-                resume_timeout: self.backend.resume_timeout,
             };
             exam.run(self.actor.as_ref(), &mut report).await;
         }

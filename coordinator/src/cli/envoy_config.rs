@@ -11,7 +11,7 @@ use anyhow::{bail, ensure};
 use rouse_proto::{ActorId, HostPattern, normalize_host};
 use serde_json::json;
 
-use super::{values, wake::CoordinatorTls};
+use super::{coordinator_client::CoordinatorTls, values};
 use crate::{
     backend::substrate::Api,
     envoy::{ClientTls, Gateway, SUBSTRATE_HOSTS, module, secrets::SecretFiles},

@@ -1,11 +1,16 @@
 //! The command line.
 
+mod actors;
+mod admin_client;
 mod backend_flags;
+mod coordinator_client;
 mod doctor;
 mod envoy_config;
 mod serve;
+mod sleep;
 mod status;
 mod store_flags;
+mod table;
 mod values;
 mod wake;
 
@@ -13,7 +18,7 @@ use clap::{CommandFactory, Parser};
 
 use crate::output::print;
 
-/// Holds requests for sleeping actors in Envoy, and wakes them.
+/// Holds requests for sleeping actors in Envoy, wakes them, and puts idle ones to sleep.
 #[derive(Parser)]
 #[command(name = "rouse", version)]
 enum Command {
@@ -23,8 +28,14 @@ enum Command {
     EnvoyConfig(envoy_config::Flags),
     /// List the resumes under way on all replicas
     Status(status::Flags),
+    /// List the actors that are awake or changing
+    Ls(actors::ListFlags),
+    /// Show an actor's recent wakes, sleeps and failures
+    Why(actors::WhyFlags),
     /// Wake an actor and print its address
     Wake(wake::Flags),
+    /// Put an actor to sleep now, without failing a request
+    Sleep(sleep::Flags),
     /// Check that Valkey and a backend do what Rouse needs
     Doctor(doctor::Flags),
     /// Print a completion script
@@ -36,6 +47,9 @@ pub fn run() -> anyhow::Result<()> {
         Command::Serve(flags) => block_on(flags.run()),
         Command::EnvoyConfig(flags) => print(&flags.render()?),
         Command::Status(flags) => print(&block_on(flags.run())?),
+        Command::Ls(flags) => print(&block_on(flags.run())?),
+        Command::Why(flags) => print(&block_on(flags.run())?),
+        Command::Sleep(flags) => block_on(flags.run()),
         Command::Wake(flags) => block_on(flags.run()),
         Command::Doctor(flags) => block_on(flags.run()),
         Command::Completions { shell } => {

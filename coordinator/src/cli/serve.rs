@@ -6,7 +6,6 @@ use anyhow::ensure;
 use rouse_core::{
     Coordinator, Surroundings,
     config::{Config, OnStoreLoss, Policy},
-    lease::{LeaseStore, memory::MemoryStore},
 };
 use tracing::{Level, warn};
 
@@ -18,6 +17,7 @@ use crate::{
         tls::{self, Identity},
     },
     server::{self, Replica},
+    stores::Stores,
     telemetry::{Export, Metrics, logging},
     valkey::ValkeyStore,
 };
@@ -60,6 +60,9 @@ pub struct Flags {
     /// Resume calls at once; further actors queue
     #[arg(long, env = "ROUSE_MAX_CONCURRENT_RESUMES", value_name = "N", default_value = "1000", value_parser = values::limit)]
     max_concurrent_resumes: usize,
+    /// Suspend calls at once; further idle actors queue
+    #[arg(long, env = "ROUSE_MAX_CONCURRENT_SUSPENDS", value_name = "N", default_value = "64", value_parser = values::limit)]
+    max_concurrent_suspends: usize,
     /// Certificate chain for --listen
     #[arg(long, env = "ROUSE_TLS_CERT", value_name = "FILE")]
     tls_cert: Option<PathBuf>,
@@ -106,22 +109,20 @@ impl Flags {
             );
         }
 
-        let store_kind = if valkey.is_some() { "valkey" } else { "memory" };
-        let store: Arc<dyn LeaseStore> = match valkey {
-            Some(valkey) => Arc::new(ValkeyStore::connect(valkey)),
-            None => Arc::new(MemoryStore::default()),
-        };
+        let stores = Stores::new(valkey.map(ValkeyStore::connect));
         let (metrics, node) = (Arc::new(Metrics::default()), config.node.clone());
         let surroundings = Surroundings {
             backend,
-            store: store.clone(),
+            store: stores.leases.clone(),
+            records: stores.records.clone(),
+            history: stores.history.clone(),
             prober: Arc::new(self.backend.prober()),
             observer: metrics.clone(),
             spawn: Arc::new(|task| drop(tokio::spawn(task))),
             seed: random_seed()?,
         };
         let coordinator = Coordinator::new(config, surroundings);
-        let replica = Replica { node, coordinator, store, store_kind, metrics };
+        let replica = Replica { node, coordinator, stores, metrics };
         server::run(Arc::new(replica), listeners, self.drain_timeout).await
     }
 
@@ -139,12 +140,12 @@ impl Flags {
             lookup_timeout: self.backend.lookup_timeout,
             max_waiters: self.max_waiters,
             max_concurrent_resumes: self.max_concurrent_resumes.min(descriptors.for_resumes()),
+            max_concurrent_suspends: self.max_concurrent_suspends.min(descriptors.for_checks()),
             max_concurrent_checks: descriptors.for_checks(),
             defaults: Policy {
-                ready_check: self.backend.ready_check(),
-                resume_timeout: self.backend.resume_timeout,
                 on_store_loss,
                 max_waiters: self.max_waiters_per_actor,
+                ..self.backend.policy()
             },
             actors: Default::default(),
         }

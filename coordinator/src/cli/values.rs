@@ -3,7 +3,7 @@
 use std::{net::SocketAddr, time::Duration};
 
 use http::uri::PathAndQuery;
-use rouse_core::ready::ReadyCheck;
+use rouse_core::{ready::ReadyCheck, sleep::Idle};
 
 const LONGEST: Duration = Duration::from_secs(86_400);
 
@@ -28,6 +28,15 @@ pub fn lease_ttl(text: &str) -> Result<Duration, String> {
             Err("use 100ms or more, or the lease would expire between renewals".into())
         }
         ttl => Ok(ttl),
+    }
+}
+
+pub fn idle(text: &str) -> Result<Idle, &'static str> {
+    match humantime::parse_duration(text) {
+        _ if text == "never" => Ok(Idle::Never),
+        Ok(time) if time < Idle::SHORTEST => Err("is too short; write 2s or more, or never"),
+        Ok(time) => Ok(u64::try_from(time.as_millis()).unwrap_or(u64::MAX).into()),
+        Err(_) => Err("write a time of 2s or more, like 90s or 15m, or never"),
     }
 }
 

@@ -1,77 +1,23 @@
 //! `rouse wake`.
 
-use std::{
-    path::PathBuf,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::bail;
 use rouse_proto::{
     ActorId, Reason,
-    v1::{
-        Mode, Refusal, Route, WakeRequest, coordinator_client::CoordinatorClient,
-        wake_response::Outcome,
-    },
+    v1::{Mode, Refusal, Route, WakeRequest, wake_response::Outcome},
 };
 use serde_json::json;
-use tokio::time::timeout;
 
-use super::values;
-use crate::{
-    net::{
-        Dialer, FlagFile, HostPort,
-        tls::{self, Identity},
-    },
-    output::print,
-};
+use super::{coordinator_client::CoordinatorClient, values};
+use crate::output::print;
 
 const NUDGE_TIME: Duration = Duration::from_secs(1);
-/// Beyond the hold, for connecting and for the reply. Only after that is the coordinator to blame.
-const TRAVEL_TIME: Duration = Duration::from_secs(2);
-
-#[derive(clap::Args)]
-#[command(next_help_heading = "TLS")]
-pub struct CoordinatorTls {
-    /// Use TLS to the coordinator, and trust these CA certificates
-    #[arg(long, value_name = "FILE")]
-    coordinator_ca: Option<PathBuf>,
-    /// Certificate chain shown to the coordinator
-    #[arg(long, value_name = "FILE", requires = "coordinator_ca")]
-    coordinator_cert: Option<PathBuf>,
-    /// Its key [default: in the certificate's file]
-    #[arg(long, value_name = "FILE", requires = "coordinator_cert")]
-    coordinator_key: Option<PathBuf>,
-    /// Name in the coordinator's certificate [default: its host]
-    #[arg(long, value_name = "NAME", requires = "coordinator_ca", value_parser = values::server_name)]
-    pub coordinator_server_name: Option<String>,
-}
-
-impl CoordinatorTls {
-    pub fn ca(&self) -> Option<FlagFile> {
-        FlagFile::given("--coordinator-ca", self.coordinator_ca.as_ref())
-    }
-
-    pub fn identity(&self) -> Option<Identity> {
-        Identity::given(
-            FlagFile::given("--coordinator-cert", self.coordinator_cert.as_ref()),
-            FlagFile::given("--coordinator-key", self.coordinator_key.as_ref()),
-        )
-    }
-}
 
 #[derive(clap::Args)]
 pub struct Flags {
     /// space/name, or name alone
     actor: ActorId,
-    /// Any replica's --listen
-    #[arg(
-        long,
-        env = "ROUSE_COORDINATOR",
-        value_name = "HOST:PORT",
-        default_value = "127.0.0.1:7400"
-    )]
-    coordinator: HostPort,
     /// How long to wait
     #[arg(long, value_name = "TIME", default_value = "15s", value_parser = values::duration)]
     hold: Duration,
@@ -79,12 +25,12 @@ pub struct Flags {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    tls: CoordinatorTls,
+    client: CoordinatorClient,
 }
 
 impl Flags {
     pub async fn run(self) -> anyhow::Result<()> {
-        let (actor, peer, started) = (&self.actor, &self.coordinator, Instant::now());
+        let (actor, peer, started) = (&self.actor, &self.client.coordinator, Instant::now());
         // So short a hold may end before the wake has begun.
         let mut outcome = None;
         if self.hold < NUDGE_TIME {
@@ -124,32 +70,19 @@ impl Flags {
     }
 
     async fn call(&self, mode: Mode, hold: Duration) -> anyhow::Result<Option<Outcome>> {
-        let peer = &self.coordinator;
-        let tls = self.tls.ca().map(|ca| tls::client(Some(ca), self.tls.identity(), Some(b"h2")));
-        let dialer = Dialer {
-            tls: tls.transpose()?.map(Arc::new),
-            server_name: self.tls.coordinator_server_name.clone(),
-        };
-        let transport = dialer.http_client(peer.clone(), true);
-        let mut client =
-            CoordinatorClient::with_origin(transport, format!("http://{peer}").parse()?);
-
-        let mut request = tonic::Request::new(WakeRequest {
+        let request = WakeRequest {
             actor: self.actor.to_string(),
             mode: mode.into(),
             forget_failures: true,
+            // It sends the actor nothing, so there is nothing to report.
+            reports_use: true,
+            origin: "rouse wake".into(),
             ..Default::default()
-        });
-        request.set_timeout(hold);
-        let reply = timeout(hold + TRAVEL_TIME, client.wake(request)).await;
-        let reply = reply
-            .map_err(|_| anyhow!("no answer"))
-            .and_then(|reply| {
-                reply.map_err(|status| anyhow!("{}", anyhow::Error::from(status).root_cause()))
-            })
-            .with_context(|| {
-                format!("cannot call the coordinator at {peer}; check --coordinator")
-            })?;
-        Ok(reply.into_inner().outcome)
+        };
+        Ok(self
+            .client
+            .call(request, hold, async |stub, request| stub.wake(request).await)
+            .await?
+            .outcome)
     }
 }

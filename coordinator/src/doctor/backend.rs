@@ -3,37 +3,35 @@
 use std::{sync::Arc, time::Duration};
 
 use rouse_core::{
-    Spawn, Trace,
+    Trace,
     backend::{Backend, Failure, Fault, Route},
-    lease::{LeaseGuard, LeaseStore, Notice},
-    ready::{Prober, ReadyCheck},
+    config::Policy,
+    lease::{LeaseGuard, Notice},
+    ready::Prober,
+    sleep::{Change, Token},
 };
 use rouse_proto::{ActorId, Reason};
-use tokio::{
-    sync::watch,
-    time::{Instant, sleep, timeout},
-};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::{
-    lease::{claim, unused_actor},
+    lease::{take_lease, unused_actor},
     report::{Report, require},
 };
-use crate::probe::NetworkProber;
+use crate::stores::Stores;
 
 const READY_PATIENCE: Duration = Duration::from_secs(10);
 const READY_INTERVAL: Duration = Duration::from_millis(100);
 
-pub struct BackendExam<'a> {
-    pub backend: &'a dyn Backend,
-    pub store: Arc<dyn LeaseStore>,
-    pub ready: ReadyCheck,
-    pub prober: NetworkProber,
+pub struct BackendExam {
+    pub backend: Arc<dyn Backend>,
+    pub stores: Stores,
+    pub policy: Policy,
+    pub prober: Arc<dyn Prober>,
     pub host: Option<Arc<str>>,
     pub lookup_timeout: Duration,
-    pub resume_timeout: Duration,
 }
 
-impl BackendExam<'_> {
+impl BackendExam {
     pub async fn run(&self, actor: Option<&ActorId>, report: &mut Report) -> Option<()> {
         let unknown = match self.lookup(&unused_actor()).await {
             Ok(Some(_)) => {
@@ -64,16 +62,14 @@ impl BackendExam<'_> {
         }
 
         // Under its lease, like any resume, so that a live deployment's tokens stay in order.
-        let spawn: Spawn = Arc::new(|task| drop(tokio::spawn(task)));
-        let (_, obstacle) = watch::channel(Reason::ResumeInProgress);
-        let mut lease = LeaseGuard::new(self.store.clone(), spawn, claim(actor), obstacle);
-        let acquired = lease.acquire(None).await.map_err(|error| error.0);
-        let fix = "a resume is under way; try again when it has finished";
-        if report.check("its lease is free", acquired.and_then(|free| require(free, fix))).is_some()
-        {
-            self.examine_resume(actor, &lease, report).await;
+        let lease = report.check("its lease is free", take_lease(&self.stores, actor).await)?;
+        let resumed = self.examine_resume(actor, &lease, report).await;
+        lease.release(Notice::Released).await.ok().and(resumed)?;
+        if self.policy.idle.is_none() {
+            report.note("add --idle to check /suspend and /list too");
+            return Some(());
         }
-        lease.release(Notice::Released).await.ok().map(drop)
+        self.examine_sleep(actor, report).await
     }
 
     async fn examine_resume(
@@ -104,7 +100,7 @@ impl BackendExam<'_> {
         Some(())
     }
 
-    async fn lookup(&self, actor: &ActorId) -> Result<Option<Route>, Failure> {
+    pub(super) async fn lookup(&self, actor: &ActorId) -> Result<Option<Route>, Failure> {
         let answer =
             timeout(self.lookup_timeout, self.backend.lookup(actor, &Trace::default())).await;
         answer.unwrap_or_else(|_| Err(Failure::unavailable("no answer within --lookup-timeout")))
@@ -113,7 +109,12 @@ impl BackendExam<'_> {
     async fn resume(&self, actor: &ActorId, lease: &LeaseGuard) -> Result<Route, String> {
         let token = lease.mint_token(0).await.map_err(|error| error.0)?;
         let (token, trace) = (token.ok_or("the lease was lost; try again")?, Trace::default());
-        let answer = timeout(self.resume_timeout, self.backend.resume(actor, token, &trace)).await;
+        if self.policy.idle.is_some() {
+            let change = Change::Resume { token: Token(token) };
+            self.stores.records.change(actor, &change).await.map_err(|error| error.0)?;
+        }
+        let answer =
+            timeout(self.policy.resume_timeout, self.backend.resume(actor, token, &trace)).await;
         answer
             .unwrap_or_else(|_| Err(Failure::unavailable("no answer within --resume-timeout")))
             .map_err(advice)
@@ -122,7 +123,7 @@ impl BackendExam<'_> {
     async fn await_ready(&self, route: Route) -> Result<(), String> {
         let give_up = Instant::now() + READY_PATIENCE;
         while let Err(cause) =
-            self.prober.probe(&self.ready, route.address, self.host.as_slice()).await
+            self.prober.probe(&self.policy.ready_check, route.address, self.host.as_slice()).await
         {
             if Instant::now() >= give_up {
                 return Err(format!(
@@ -135,7 +136,7 @@ impl BackendExam<'_> {
     }
 }
 
-fn advice(failure: Failure) -> String {
+pub(super) fn advice(failure: Failure) -> String {
     let fix = match failure.reason() {
         Reason::ActorNotFound => "Name an actor that exists, and check the path in --backend",
         Reason::ActorDenied => {

@@ -3,6 +3,7 @@
 pub mod backend;
 mod lease;
 mod report;
+mod sleep;
 pub mod valkey;
 
 pub use report::Report;

@@ -2,20 +2,25 @@
 
 use std::sync::Arc;
 
-use axum::{Router, response::Html, routing::get};
+use axum::{
+    Json, Router,
+    extract::{Path, State},
+    response::Html,
+    routing::get,
+};
 use http::{
-    StatusCode,
+    StatusCode, Uri,
     header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE},
 };
 
-use super::{Replica, status::StatusReader};
+use super::{Replica, actors, status::StatusReader};
 
 const PAGE_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:";
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 pub fn routes(replica: Arc<Replica>) -> Router {
     let status = Arc::new(StatusReader::new(replica.clone()));
-    let coordinator = replica.coordinator.clone();
+    let (coordinator, state) = (replica.coordinator.clone(), replica.clone());
     let readiness = async move || {
         if coordinator.is_draining() {
             (StatusCode::SERVICE_UNAVAILABLE, "draining\n")
@@ -24,7 +29,8 @@ pub fn routes(replica: Arc<Replica>) -> Router {
         }
     };
     let metrics = async move || {
-        let text = replica.metrics.render(&replica.coordinator, replica.store.health().is_ok());
+        let text =
+            replica.metrics.render(&replica.coordinator, replica.stores.leases.health().is_ok());
         ([(CONTENT_TYPE, OPEN_METRICS)], text)
     };
     let status = async move || {
@@ -35,9 +41,35 @@ pub fn routes(replica: Arc<Replica>) -> Router {
         .route("/readyz", get(readiness))
         .route("/metrics", get(metrics))
         .route("/status", get(status))
+        .route("/actors", get(list_actors))
+        .route("/actors/{*actor}", get(show_actor))
         .route(
             "/",
             get(([(CONTENT_SECURITY_POLICY, PAGE_POLICY)], Html(include_str!("page.html")))),
         )
         .route("/page.js", get(([(CONTENT_TYPE, "text/javascript")], include_str!("page.js"))))
+        .with_state(state)
+}
+
+type Answer<T> = Result<Json<T>, (StatusCode, String)>;
+
+fn bad_request(fix: impl ToString) -> (StatusCode, String) {
+    (StatusCode::BAD_REQUEST, fix.to_string())
+}
+
+async fn list_actors(State(replica): State<Arc<Replica>>, uri: Uri) -> Answer<actors::Page> {
+    let query = || url::form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes());
+    let given = |name| query().find(|(key, _)| key == name).map(|(_, value)| value);
+    let cursor = given("cursor").filter(|text| !text.is_empty()).map(|text| {
+        actors::parse_cursor(&text).ok_or_else(|| bad_request("give the cursor from the last page"))
+    });
+    let page = actors::page(&replica, cursor.transpose()?, given("history").is_some()).await;
+    page.map(Json).map_err(|error| (StatusCode::SERVICE_UNAVAILABLE, error.0))
+}
+
+async fn show_actor(
+    State(replica): State<Arc<Replica>>,
+    Path(id): Path<String>,
+) -> Answer<actors::Actor> {
+    Ok(Json(actors::one(&replica, id.parse().map_err(bad_request)?).await))
 }

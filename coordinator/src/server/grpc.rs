@@ -2,12 +2,12 @@
 
 use std::{sync::Arc, time::Duration};
 
-use rouse_core::{Coordinator, Outcome, Wake};
+use rouse_core::{Coordinator, Outcome, Wake, sleep::Kept};
 use rouse_proto::{
     Reason, SERVICE,
     v1::{
-        DESCRIPTORS, Draining, Mode, PeekRequest, PeekResponse, Refusal, Route, WakeRequest,
-        WakeResponse,
+        DESCRIPTORS, Draining, Mode, PeekRequest, PeekResponse, Refusal, ReportRequest,
+        ReportResponse, Route, SleepRequest, SleepResponse, WakeRequest, WakeResponse,
         coordinator_server::{self, CoordinatorServer},
         wake_response,
     },
@@ -21,6 +21,7 @@ use crate::telemetry::trace;
 /// For a caller that sets no deadline, such as grpcurl.
 const DEFAULT_HOLD: Duration = Duration::from_secs(15);
 const LONGEST_HOLD: Duration = Duration::from_secs(86_400);
+const LONGEST_ORIGIN: usize = 200;
 const LARGEST_REQUEST: usize = 16 << 10;
 
 pub async fn routes(coordinator: Arc<Coordinator>) -> anyhow::Result<(Routes, HealthReporter)> {
@@ -56,11 +57,14 @@ impl coordinator_server::Coordinator for Service {
             Err(reason) => Outcome::Refused { reason, waited: false },
         };
         let outcome = match outcome {
-            Outcome::Route { address, valid, waited } => wake_response::Outcome::Route(Route {
-                address: address.to_string(),
-                valid_ms: valid.as_millis() as u64,
-                waited,
-            }),
+            Outcome::Route { address, valid, usable, waited } => {
+                wake_response::Outcome::Route(Route {
+                    address: address.to_string(),
+                    valid_ms: valid.as_millis() as u64,
+                    usable_ms: usable.map_or(0, |time| (time.as_millis() as u64).max(1)),
+                    waited,
+                })
+            }
             Outcome::Refused { reason, waited } => {
                 wake_response::Outcome::Refusal(Refusal { reason: reason.name().into(), waited })
             }
@@ -76,6 +80,29 @@ impl coordinator_server::Coordinator for Service {
         };
         Ok(Response::new(PeekResponse { reason: reason.name().into() }))
     }
+
+    async fn report(
+        &self,
+        request: Request<ReportRequest>,
+    ) -> Result<Response<ReportResponse>, Status> {
+        let actors = request.get_ref().actors.iter().flat_map(|actor| actor.parse()).collect();
+        Ok(Response::new(ReportResponse { stored: self.0.report(actors).await }))
+    }
+
+    async fn sleep(
+        &self,
+        request: Request<SleepRequest>,
+    ) -> Result<Response<SleepResponse>, Status> {
+        let SleepRequest { actor, force } = request.into_inner();
+        let (outcome, cause) = match actor.parse() {
+            Err(error) => (Reason::InvalidActor.name(), format!("{error}")),
+            Ok(actor) => match self.0.sleep(actor, force).await {
+                Ok(slept) => (slept.name(), String::new()),
+                Err(Kept { outcome, cause }) => (outcome.name(), cause),
+            },
+        };
+        Ok(Response::new(SleepResponse { outcome: outcome.into(), cause }))
+    }
 }
 
 fn read(request: Request<WakeRequest>) -> Result<Wake, Reason> {
@@ -87,6 +114,9 @@ fn read(request: Request<WakeRequest>) -> Result<Wake, Reason> {
         }
         None => DEFAULT_HOLD,
     };
+    let mut trace = trace::from_headers(&headers);
+    let origin = &message.origin[..message.origin.floor_char_boundary(LONGEST_ORIGIN)];
+    trace.origin = (!origin.is_empty()).then(|| origin.into());
     Ok(Wake {
         actor: message.actor.parse().map_err(|_| Reason::InvalidActor)?,
         // A mode from a later release gets the one that changes nothing.
@@ -96,6 +126,7 @@ fn read(request: Request<WakeRequest>) -> Result<Wake, Reason> {
         unreplayable: message.unreplayable,
         forget_failures: message.forget_failures,
         host: rouse_proto::normalize_host(message.host.as_bytes()).map(|_| message.host.into()),
-        trace: trace::from_headers(&headers),
+        reports_use: message.reports_use,
+        trace,
     })
 }

@@ -1,5 +1,6 @@
 //! A replica's two ports, from start to drain.
 
+pub mod actors;
 mod admin;
 mod connections;
 mod grpc;
@@ -8,10 +9,7 @@ pub mod status;
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::Context;
-use rouse_core::{
-    Coordinator,
-    lease::{LeaseStore, reclaim::reclaim_dead_leases},
-};
+use rouse_core::{Coordinator, lease::reclaim::reclaim_dead_leases};
 use tokio::{
     net::{TcpListener, TcpSocket},
     signal::unix::{SignalKind, signal},
@@ -21,7 +19,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 use self::connections::ServerTls;
-use crate::telemetry::Metrics;
+use crate::{stores::Stores, telemetry::Metrics};
 
 const BACKLOG: u32 = 4096;
 /// For the last replies to reach Envoy. A frozen peer never finishes closing.
@@ -30,8 +28,7 @@ const CLOSING_TIME: Duration = Duration::from_secs(2);
 pub struct Replica {
     pub node: String,
     pub coordinator: Arc<Coordinator>,
-    pub store: Arc<dyn LeaseStore>,
-    pub store_kind: &'static str,
+    pub stores: Stores,
     pub metrics: Arc<Metrics>,
 }
 
@@ -81,7 +78,7 @@ pub async fn run(
         node = replica.node,
         listen = %listeners.grpc.local_addr()?,
         admin_listen = %listeners.admin.local_addr()?,
-        store = replica.store_kind,
+        store = replica.stores.kind,
         version = env!("CARGO_PKG_VERSION"),
         "serving"
     );
@@ -95,8 +92,9 @@ pub async fn run(
         go_away.clone(),
     ));
     tokio::spawn(connections::serve_http(listeners.admin, admin::routes(replica.clone())));
-    let (store, metrics) = (replica.store.clone(), replica.metrics.clone());
+    let (store, metrics) = (replica.stores.leases.clone(), replica.metrics.clone());
     tokio::spawn(async move { reclaim_dead_leases(&*store, &*metrics).await });
+    replica.coordinator.start_sweeping();
 
     stop_signal().await;
     info!("draining");

@@ -4,14 +4,20 @@
 
 const REFRESH_MS = 1000;
 const TIMEOUT_MS = 5000;
+const HAPPENINGS_SHOWN = 3;
 
 /**
  * @typedef {{actor: string, holder: ?string, age_ms: number, attempts: number,
  *   obstacle: string, cause: ?string, waiters: number}} Resume
  * @typedef {{limit: number, under_way: number, queued: number}} Usage
  * @typedef {{node: string, version: string, draining: boolean, waiters: number,
- *   calls: {lookups: Usage, resumes: Usage},
+ *   calls: {lookups: Usage, resumes: Usage, suspends: ?Usage},
  *   store: {kind: string, error: ?string}, resumes: Resume[], truncated: boolean}} Status
+ * @typedef {{at_ms: number, what: string, call_ms: ?number, ready_ms: ?number, trigger: ?string,
+ *   reason: ?string, error: ?string}} Happening
+ * @typedef {{actor: string, state: string, in_use: boolean, unused_ms: ?number,
+ *   sleeps_in_ms: ?number, note: ?string, history: Happening[]}} Actor
+ * @typedef {{actors: Actor[], cursor: ?string, manages_sleep: boolean}} Page
  */
 
 /** @param {string} id @param {string} text */
@@ -19,21 +25,62 @@ function setText(id, text) {
   document.getElementById(id)?.replaceChildren(text);
 }
 
-/** @param {Resume} resume @returns {HTMLTableRowElement} */
-function row(resume) {
+/** @param {string[][]} cells Each is a text and a class. @returns {HTMLTableRowElement} */
+function row(cells) {
   const tr = document.createElement("tr");
-  for (const [textContent, className] of [
-    [resume.actor, ""],
-    [resume.holder ?? "nobody", ""],
-    [`${(resume.age_ms / 1000).toFixed(1)} s`, "number"],
+  for (const [textContent, className = ""] of cells) {
+    Object.assign(tr.insertCell(), { textContent, className });
+  }
+  return tr;
+}
+
+/** @param {number} ms @returns {string} */
+function span(ms) {
+  if (ms < 1000) return `${ms} ms`;
+  if (ms < 120_000) return `${(ms / 1000).toFixed(1)} s`;
+  return `${Math.round(ms / 60_000)} min`;
+}
+
+/** @param {Resume} resume @returns {HTMLTableRowElement} */
+function resumeRow(resume) {
+  return row([
+    [resume.actor],
+    [resume.holder ?? "nobody"],
+    [span(resume.age_ms), "number"],
     [`${resume.attempts}`, "number"],
     [resume.obstacle, resume.obstacle === "resume_in_progress" ? "" : "stuck"],
     [`${resume.waiters}`, "number"],
     [resume.cause ?? "", "cause"],
-  ]) {
-    Object.assign(tr.insertCell(), { textContent, className });
-  }
-  return tr;
+  ]);
+}
+
+/** @param {Happening} happening @returns {string} */
+function tell({ at_ms, what, call_ms, ready_ms, trigger, reason, error }) {
+  const took = call_ms === null ? "" : ` in ${span(call_ms + (ready_ms ?? 0))}`;
+  const details = [trigger, reason, error].filter(Boolean).join(" · ");
+  return `${new Date(at_ms).toLocaleTimeString()} ${what.replace("_", " ")}${took} · ${details}`;
+}
+
+/** @param {Actor} actor @returns {HTMLTableRowElement} */
+function actorRow({ actor, state, in_use, unused_ms, sleeps_in_ms, note, history }) {
+  const idle = unused_ms === null ? "" : `idle ${span(unused_ms)}`;
+  const never = state === "awake" ? "never" : "";
+  const lines = history.slice(-HAPPENINGS_SHOWN).reverse().map(tell);
+  return row([
+    [actor],
+    [state, state === "failed" ? "stuck" : ""],
+    [in_use ? "in use" : idle],
+    [sleeps_in_ms === null ? never : `in ${span(sleeps_in_ms)}`],
+    [[state === "failed" ? null : note, ...lines].filter(Boolean).join("\n"), "cause"],
+  ]);
+}
+
+/** @param {Page} page */
+function showActors(page) {
+  document.getElementById("actors")?.replaceChildren(...page.actors.map(actorRow));
+  const more = page.cursor ? "There are more than are listed; `rouse ls` has them all." : "";
+  const off = "Sleep is off, so Rouse does not know which actors are awake.";
+  setText("actors-note", page.manages_sleep ? more : off);
 }
 
 /** @param {Usage} usage @returns {string} */
@@ -47,22 +94,27 @@ function show(status) {
   const store = `${status.store.kind} store ${status.store.error ? "down" : "up"}`;
   setText("node", status.node);
   setText("summary", `${state} · ${store} · ${status.waiters} waiting here · ${status.version}`);
-  const { lookups, resumes } = status.calls;
-  setText("calls", `Lookups: ${describe(lookups)} · Resumes: ${describe(resumes)}`);
+  const { lookups, resumes, suspends } = status.calls;
+  const rest = suspends ? ` · Suspends: ${describe(suspends)}` : "";
+  setText("calls", `Lookups: ${describe(lookups)} · Resumes: ${describe(resumes)}${rest}`);
   setText("problem", status.store.error ?? "");
-  document.getElementById("resumes")?.replaceChildren(...status.resumes.map(row));
+  document.getElementById("resumes")?.replaceChildren(...status.resumes.map(resumeRow));
   const empty = status.resumes.length === 0 ? "No resumes are under way." : "";
   setText("note", status.truncated ? "There are more than are listed." : empty);
 }
 
-async function refresh() {
+/** @template T @param {string} path @param {(reply: T) => void} onReply @param {() => void} onFailure */
+async function follow(path, onReply, onFailure) {
   try {
-    const response = await fetch("status", { signal: AbortSignal.timeout(TIMEOUT_MS) });
-    show(await response.json());
+    const response = await fetch(path, { signal: AbortSignal.timeout(TIMEOUT_MS) });
+    onReply(await response.json());
   } catch {
-    setText("problem", "This replica is not answering. The list is as it last was.");
+    onFailure();
   }
-  setTimeout(refresh, REFRESH_MS);
+  setTimeout(follow, REFRESH_MS, path, onReply, onFailure);
 }
 
-refresh();
+follow("status", show, () =>
+  setText("problem", "This replica is not answering. The list is as it last was."),
+);
+follow("actors?history", showActors, () => setText("actors-note", "This list is as it last was."));

@@ -5,7 +5,7 @@ use std::{cmp::Reverse, collections::BTreeMap, sync::Arc, time::Duration};
 use bytes::Bytes;
 use rouse_core::{
     FlightStatus, Load, Role,
-    lease::{Cursor, Lease, StoreResult, read_batch},
+    lease::{Cursor, Lease, LeaseStore, Purpose, StoreResult, read_batch},
 };
 use rouse_proto::ActorId;
 use serde::{Deserialize, Serialize};
@@ -112,10 +112,12 @@ impl StatusReader {
     }
 
     async fn gather(&self) -> Status {
-        let Replica { node, coordinator, store, store_kind, .. } = &*self.replica;
+        let Replica { node, coordinator, stores, .. } = &*self.replica;
         let mut leases = BTreeMap::new();
-        let scanned = timeout(SCAN_TIME, self.read_leases(&mut leases)).await.unwrap_or(Ok(false));
-        let error = store.health().and(scanned.clone()).err().map(|error| error.0);
+        let scanned = timeout(SCAN_TIME, read_leases(&*stores.leases, &mut leases))
+            .await
+            .unwrap_or(Ok(false));
+        let error = stores.leases.health().and(scanned.clone()).err().map(|error| error.0);
 
         let flights = coordinator.flights().into_iter();
         let mut here: BTreeMap<_, _> =
@@ -123,7 +125,9 @@ impl StatusReader {
         let mut resumes = Vec::new();
         for (actor, lease) in leases {
             let flight = here.remove(&actor);
-            resumes.push(Resume::of_lease(actor, lease, flight));
+            if flight.is_some() || lease.purpose == Purpose::Wake {
+                resumes.push(Resume::of_lease(actor, lease, flight));
+            }
         }
         resumes.extend(here.into_values());
         resumes.sort_by_key(|resume| Reverse(resume.age_ms));
@@ -134,22 +138,25 @@ impl StatusReader {
             node: node.clone(),
             version: env!("CARGO_PKG_VERSION").into(),
             draining: coordinator.is_draining(),
-            store: Store { kind: (*store_kind).into(), up: error.is_none(), error },
+            store: Store { kind: stores.kind.into(), up: error.is_none(), error },
             waiters: coordinator.waiters(),
             calls: Some(coordinator.load()),
             resumes,
             truncated,
         }
     }
+}
 
-    /// Whether it read them all.
-    async fn read_leases(&self, leases: &mut BTreeMap<ActorId, Lease>) -> StoreResult<bool> {
-        let mut next = Some(Cursor::default());
-        while let Some(cursor) = next.filter(|_| leases.len() <= MOST_LISTED) {
-            let batch;
-            (batch, next) = read_batch(&*self.replica.store, cursor).await?;
-            leases.extend(batch);
-        }
-        Ok(next.is_none())
+/// Whether it read them all.
+pub async fn read_leases(
+    store: &dyn LeaseStore,
+    leases: &mut BTreeMap<ActorId, Lease>,
+) -> StoreResult<bool> {
+    let mut next = Some(Cursor::default());
+    while let Some(cursor) = next.filter(|_| leases.len() <= MOST_LISTED) {
+        let batch;
+        (batch, next) = read_batch(store, cursor).await?;
+        leases.extend(batch);
     }
+    Ok(next.is_none())
 }

@@ -1,5 +1,7 @@
 //! Every label comes from a fixed set, so no traffic can add a series.
 
+use std::sync::atomic::AtomicU64;
+
 use prometheus_client::{
     encoding::text::encode,
     metrics::{counter::Counter, family::Family, gauge::Gauge, histogram::Histogram, info::Info},
@@ -9,6 +11,7 @@ use rouse_core::{
     Coordinator, Load, Outcome, Role, Trace,
     gate::Usage,
     observer::{Event, Observer, Takeover},
+    sleep::SuspendOutcome,
 };
 use rouse_proto::Reason;
 use tracing::Span;
@@ -29,6 +32,8 @@ pub struct Metrics {
     resume_seconds: Histogram,
     ready_seconds: Histogram,
     takeovers: Family<Labels<1>, Counter>,
+    suspends: Family<Labels<1>, Counter>,
+    sweep_seconds: Gauge<f64, AtomicU64>,
 }
 
 impl Default for Metrics {
@@ -41,6 +46,8 @@ impl Default for Metrics {
             resume_seconds: Histogram::new(SECONDS),
             ready_seconds: Histogram::new(SECONDS),
             takeovers: Family::default(),
+            suspends: Family::default(),
+            sweep_seconds: Gauge::default(),
         }
     }
 }
@@ -64,6 +71,10 @@ impl Observer for Metrics {
             }
             Event::Ready { took } => self.ready_seconds.observe(took.as_secs_f64()),
             Event::Takeover(how) => _ = self.takeovers.get_or_create(&[("how", how.name())]).inc(),
+            Event::SuspendEnded(outcome) => {
+                _ = self.suspends.get_or_create(&[("outcome", outcome.name())]).inc()
+            }
+            Event::Swept(took) => _ = self.sweep_seconds.set(took.as_secs_f64()),
         }
     }
 
@@ -134,6 +145,21 @@ impl Metrics {
             under_way(coordinator),
         );
         all.register("lease_takeovers", "Leases taken from another holder", self.takeovers.clone());
+        all.register(
+            "suspends",
+            "Tries at putting an actor to sleep, by how they ended",
+            self.suspends.clone(),
+        );
+        all.register(
+            "actors_awake",
+            "Managed actors that are awake, on all replicas",
+            gauge(coordinator.actors_awake()),
+        );
+        all.register(
+            "sweep_seconds",
+            "Time that the last scan of awake actors took",
+            self.sweep_seconds.clone(),
+        );
         all.register("store_up", "1 while the lease store can be used", gauge(store_is_up.into()));
         all.register("draining", "1 after SIGTERM", gauge(coordinator.is_draining().into()));
         all.register("build", "The release", Info::new([("version", env!("CARGO_PKG_VERSION"))]));
@@ -153,6 +179,9 @@ impl Metrics {
             drop(self.wakes.get_or_create(&[("outcome", "refused"), ("reason", reason)]));
             drop(self.resumes.get_or_create(&[("reason", reason)]));
         }
+        for outcome in SuspendOutcome::ALL {
+            drop(self.suspends.get_or_create(&[("outcome", outcome.name())]));
+        }
         for how in Takeover::ALL {
             drop(self.takeovers.get_or_create(&[("how", how.name())]));
         }
@@ -161,7 +190,7 @@ impl Metrics {
 
 fn by_call(load: Load, figure: fn(Usage) -> usize) -> Family<Labels<1>, Gauge> {
     let family = Family::<Labels<1>, Gauge>::default();
-    for (call, usage) in [("lookup", load.lookups), ("resume", load.resumes)] {
+    for (call, usage) in load.by_call() {
         family.get_or_create(&[("call", call)]).set(figure(usage) as i64);
     }
     family

@@ -70,6 +70,7 @@ if operation == 'acquire' and (not lease or (raw == ARGV[6] and is_absent())) th
     attempts = 0,
     obstacle = 'resume_in_progress',
     version = 0,
+    purpose = ARGV[7] ~= '' and ARGV[7] or nil,
   }
 end
 

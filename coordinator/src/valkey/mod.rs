@@ -1,36 +1,36 @@
-//! Leases in Valkey. The rules are in `lease.lua`; the rest finds the right server and stays
+//! Leases and records in Valkey. The rules are in Lua; the rest finds the right server and stays
 //! connected to it. The redis crate's reconnecting clients will not do, because presence needs
 //! to know the moment that a subscription is lost, and which server ran each script.
 
 mod fitness;
 mod link;
 mod node;
+mod records;
 mod replies;
+mod script;
 mod settings;
 mod subscriptions;
 mod topology;
 
-use std::{
-    sync::{Arc, LazyLock},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use redis::{Cmd, FromRedisValue, RedisResult, Script, cmd};
+use redis::{FromRedisValue, cmd};
 use rouse_core::lease::{
-    Channel, Claim, Cursor, Lease, LeaseStore, Notice, StoreResult, Subscription, Version,
+    Channel, Claim, Cursor, Lease, LeaseStore, Notice, Purpose, StoreResult, Subscription, Version,
 };
 use rouse_proto::{ActorId, Reason};
 use serde::Deserialize;
 
 pub use self::{fitness::ServerInfo, settings::ValkeySettings};
-use self::{link::Link, topology::Topology};
+use self::{
+    script::{KEY_START, Script, name_for},
+    topology::Topology,
+};
 
-const LUA: &str = include_str!("lease.lua");
-static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(LUA));
+static LEASE: Script = Script::new(include_str!("lease.lua"), &["lease"]);
 
-const KEY_START: &str = "rouse:v1:{";
-const LEASE_END: &str = "}:lease";
+const SLEEP: &str = "sleep";
 const KEYS_PER_SCAN: usize = 500;
 
 pub struct ValkeyStore {
@@ -46,6 +46,7 @@ struct Stored {
     since_ms: Option<u64>,
     attempts: u32,
     obstacle: String,
+    purpose: String,
 }
 
 impl ValkeyStore {
@@ -64,10 +65,7 @@ impl ValkeyStore {
     }
 
     async fn run<T: FromRedisValue>(&self, actor: &ActorId, arguments: &[&[u8]]) -> StoreResult<T> {
-        let key = format!("{KEY_START}{actor}{LEASE_END}");
-        self.topology
-            .on_owner(actor, |link, asking| run_script(link, asking, &key, arguments))
-            .await
+        LEASE.run(&self.topology, actor, arguments).await
     }
 
     async fn run_as_owner(
@@ -80,29 +78,27 @@ impl ValkeyStore {
         let first = [operation.as_bytes(), claim.owner.as_bytes(), ttl.as_bytes()];
         self.run(&claim.actor, &[&first, rest].concat()).await
     }
-}
 
-async fn run_script<T: FromRedisValue>(
-    link: Arc<Link>,
-    asking: bool,
-    key: &str,
-    arguments: &[&[u8]],
-) -> RedisResult<T> {
-    let command = |name: &str, script: &str| -> Cmd {
-        let mut command = cmd(name);
-        command
-            .arg(script)
-            .arg(1)
-            .arg(key)
-            .arg(link.server.as_ref().map_or("", |server| &server.run_id))
-            .arg(arguments);
-        command
-    };
-    match link.query(command("EVALSHA", SCRIPT.get_hash()), asking).await {
-        Err(error) if error.code() == Some("NOSCRIPT") => {
-            link.query(command("EVAL", LUA), asking).await
-        }
-        result => result,
+    /// A batch of the actors that have a key of this kind.
+    async fn scan_keys(
+        &self,
+        kind: &str,
+        cursor: Cursor,
+    ) -> StoreResult<(Vec<ActorId>, Option<Cursor>)> {
+        let Some(link) = self.topology.shard(cursor.shard).await? else {
+            return Ok((Vec::new(), None));
+        };
+        let (mut scan, end) = (cmd("SCAN"), format!("}}:{kind}"));
+        scan.arg(cursor.position).arg("MATCH").arg(format!("{KEY_START}*{end}"));
+        scan.arg("COUNT").arg(KEYS_PER_SCAN);
+        let (position, keys): (u64, Vec<Vec<u8>>) =
+            link.query(scan, false).await.map_err(|error| link.explain(&error))?;
+
+        let actor = |key: &Vec<u8>| {
+            str::from_utf8(key).ok()?.strip_prefix(KEY_START)?.strip_suffix(&end)?.parse().ok()
+        };
+        let next = Cursor { shard: cursor.shard + usize::from(position == 0), position };
+        Ok((keys.iter().filter_map(actor).collect(), Some(next)))
     }
 }
 
@@ -110,15 +106,17 @@ async fn run_script<T: FromRedisValue>(
 impl LeaseStore for ValkeyStore {
     async fn subscribe(&self, actor: &ActorId, channel: Channel) -> StoreResult<Subscription> {
         let name = match channel {
-            Channel::Notices => format!("{KEY_START}{actor}}}:notices"),
-            Channel::Presence(owner) => format!("{KEY_START}{actor}}}:presence:{owner}"),
+            Channel::Notices => name_for(actor, "notices"),
+            Channel::Presence(owner) => name_for(actor, &format!("presence:{owner}")),
         };
         self.topology.on_owner(actor, |link, _| link.subscriptions.clone().add(name.clone())).await
     }
 
     async fn acquire(&self, claim: &Claim, replacing: Option<&Version>) -> StoreResult<bool> {
         let replacing = replacing.map_or(&[][..], |version| &version.0);
-        Ok(self.run_as_owner("acquire", claim, &[claim.node.as_bytes(), replacing]).await? == 1)
+        let purpose = if claim.purpose == Purpose::Sleep { SLEEP } else { "" };
+        let rest = [claim.node.as_bytes(), replacing, purpose.as_bytes()];
+        Ok(self.run_as_owner("acquire", claim, &rest).await? == 1)
     }
 
     async fn renew(&self, claim: &Claim, obstacle: Reason) -> StoreResult<bool> {
@@ -146,6 +144,7 @@ impl LeaseStore for ValkeyStore {
                 Reason::from_name(&stored.obstacle).filter(|reason| reason.is_transient());
             Lease {
                 node: stored.node.unwrap_or_else(|| "unknown".into()),
+                purpose: if stored.purpose == SLEEP { Purpose::Sleep } else { Purpose::Wake },
                 token: stored.token.parse::<i64>().map_or(0, |token| token.max(0) as u64),
                 attempts: stored.attempts,
                 obstacle: obstacle.unwrap_or(Reason::ResumeInProgress),
@@ -160,20 +159,7 @@ impl LeaseStore for ValkeyStore {
     }
 
     async fn scan(&self, cursor: Cursor) -> StoreResult<(Vec<ActorId>, Option<Cursor>)> {
-        let Some(link) = self.topology.shard(cursor.shard).await? else {
-            return Ok((Vec::new(), None));
-        };
-        let mut scan = cmd("SCAN");
-        scan.arg(cursor.position).arg("MATCH").arg(format!("{KEY_START}*{LEASE_END}"));
-        scan.arg("COUNT").arg(KEYS_PER_SCAN);
-        let (position, keys): (u64, Vec<Vec<u8>>) =
-            link.query(scan, false).await.map_err(|error| link.explain(&error))?;
-
-        let actor = |key: &Vec<u8>| {
-            str::from_utf8(key).ok()?.strip_prefix(KEY_START)?.strip_suffix(LEASE_END)?.parse().ok()
-        };
-        let next = Cursor { shard: cursor.shard + usize::from(position == 0), position };
-        Ok((keys.iter().filter_map(actor).collect(), Some(next)))
+        self.scan_keys("lease", cursor).await
     }
 
     fn health(&self) -> StoreResult<()> {

@@ -15,7 +15,7 @@ use crate::{
     Millis,
     host::{CallId, Host},
     obstacles::PEEK_TIMEOUT,
-    wait::Answer,
+    wait::{Answer, Lent},
 };
 
 const CALLS_PER_TICK: usize = 64;
@@ -38,8 +38,9 @@ impl<H: Host> Worker<H> {
             // Refreshes may overlap, and be answered in any order.
             Caller::Refresh { actor, called } if self.has_learned_since(&actor, called) => {}
             Caller::Refresh { actor, called } => match Answer::decode(body) {
-                Answer::Route { address, valid, .. } => {
-                    self.learn(&actor, address, called.saturating_add(valid), now);
+                Answer::Route { address, valid, usable, .. } => {
+                    let (valid_until, is_managed) = (called.saturating_add(valid), usable > 0);
+                    self.learn(&actor, Lent { address, valid_until, is_managed }, now);
                 }
                 Answer::Refusal { reason, .. }
                     if !reason.is_transient() && reason != Reason::TooManyWaiters =>
@@ -49,6 +50,7 @@ impl<H: Host> Worker<H> {
                 // The route stays until its promise ends.
                 Answer::Refusal { .. } | Answer::Lost => {}
             },
+            Caller::Report(batch) => self.on_report_answer(&batch, body, now),
             Caller::Peek(actor) => {
                 let response = PeekResponse::decode(body).unwrap_or_default();
                 if let Some(reason) = Reason::from_name(&response.reason) {
@@ -60,7 +62,8 @@ impl<H: Host> Worker<H> {
 
     pub fn on_tick(&mut self) {
         let now = self.host.now();
-        // These two first, while no request is current.
+        // These first, while no request is current.
+        self.send_reports(now);
         self.send_refreshes(now);
         self.send_peeks(now);
         while let Some(stream) = pop_due(&mut self.weighings, now) {
@@ -72,7 +75,8 @@ impl<H: Host> Worker<H> {
         let has_counted = self.counters.flush(&self.host);
         let has_timers =
             [&self.retries, &self.peeks, &self.weighings].iter().any(|t| !t.is_empty());
-        if !has_counted && !has_timers && self.refreshes.is_empty() {
+        let is_in_use = !self.shared.borrow().activity.is_empty();
+        if !has_counted && !has_timers && !is_in_use && self.refreshes.is_empty() {
             self.is_ticking = false;
             self.host.set_ticking(false);
         }

@@ -13,7 +13,7 @@ use crate::{
     host::{Host, StreamId},
     obstacles::peek_time,
     request::Request,
-    wait::{Answer, Step, Wait},
+    wait::{Answer, Lent, Step, Wait},
 };
 
 /// Why a held request is being attended to.
@@ -32,7 +32,7 @@ impl<H: Host> Worker<H> {
         now: Millis,
     ) {
         let (mut wait, step) = Wait::start(request, now);
-        wait.host = head.own_host();
+        (wait.host, wait.origin) = (head.own_host(), head.origin());
         let trace = head.trace_metadata();
         let mut held = Box::new(Held { wait, trace, call: None, due: 0, weigh_at: None, cost: 0 });
         let step = self.admit_body(stream, &mut held, now).map_or_else(Step::Refuse, |()| step);
@@ -99,11 +99,11 @@ impl<H: Host> Worker<H> {
                     self.retries.insert((until, stream));
                     break;
                 }
-                Step::Release { address, valid_until, is_late } => {
+                Step::Release { route, is_late } => {
                     if is_late {
                         self.warn(|_| "rouse gets routes after their promise has ended, and uses them uncached; raise route_ttl_ms".into());
                     }
-                    match self.release(stream, &held, address, valid_until, now) {
+                    match self.release(stream, &held, route, now) {
                         Ok(()) => return,
                         Err(reason) => Step::Refuse(reason),
                     }
@@ -124,16 +124,15 @@ impl<H: Host> Worker<H> {
         &mut self,
         stream: StreamId,
         held: &Held,
-        address: String,
-        valid_until: Millis,
+        route: Lent,
         now: Millis,
     ) -> Result<(), Reason> {
         let request @ Request { actor, is_grpc, .. } = &held.wait.request;
         if request.waited && self.config.pool_key.is_some() {
             self.shared.borrow_mut().wakes.note(actor, held.wait.started, now);
         }
-        let target = self.learn(actor, address, valid_until, now);
-        self.route(request, &target)?;
+        let target = self.learn(actor, route, now);
+        self.route(stream, request, &target, now)?;
         if let Some(deadline) = request.grpc_deadline {
             let rest = hold::format_grpc_timeout(deadline.saturating_sub(now));
             self.host.set_request_header(headers::GRPC_TIMEOUT, &rest);

@@ -4,6 +4,7 @@
 mod counters;
 mod events;
 mod holding;
+mod reporting;
 mod requests;
 mod routing;
 mod shared;

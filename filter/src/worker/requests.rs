@@ -76,13 +76,14 @@ impl<H: Host> Worker<H> {
         }
         if request.replays > 0 {
             self.count(Count::Replay);
+            self.note_replay(stream, &request, now);
         }
 
         let Some(target) = self.cached_target(&request, head, now) else {
             self.hold(stream, head, request, now);
             return Ok(Flow::Pause);
         };
-        self.route(&request, &target)?;
+        self.route(stream, &request, &target, now)?;
         self.count(Count::Cached);
         // Any other request fits the replay buffer, so no stale response to it can come this far.
         if request.body_bytes.is_none() || head.is_upgrade {
@@ -123,6 +124,7 @@ impl<H: Host> Worker<H> {
     }
 
     pub fn on_stream_end(&mut self, stream: StreamId) {
+        self.note_end(stream);
         self.abandon(stream);
         if let Some(Sent { actor, cost, .. }) = self.sent.remove(&stream) {
             self.refund(&actor, cost);

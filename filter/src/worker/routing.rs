@@ -13,9 +13,10 @@ use crate::{
     cache::Target,
     config::{PoolKey, Routing},
     headers::{self, RequestHead},
-    host::Host,
+    host::{Host, StreamId},
     request::Request,
     ticket::Ticket,
+    wait::Lent,
 };
 
 const LONGEST_REFRESH_QUEUE: usize = 4096;
@@ -37,8 +38,13 @@ impl<H: Host> Worker<H> {
         // From the tick, since a call made for this request would end with it.
         if hit.wants_refresh && self.refreshes.len() < LONGEST_REFRESH_QUEUE {
             let (mode, host) = (Mode::NoWake.into(), head.own_host());
-            let message =
-                WakeRequest { actor: actor.to_string(), mode, host, ..WakeRequest::default() };
+            let message = WakeRequest {
+                actor: actor.to_string(),
+                mode,
+                host,
+                reports_use: true,
+                ..WakeRequest::default()
+            };
             self.refreshes.push_back((actor.clone(), message));
         }
         Some(hit.target)
@@ -48,13 +54,15 @@ impl<H: Host> Worker<H> {
     pub(super) fn learn(
         &mut self,
         actor: &ActorId,
-        address: String,
-        valid_until: Millis,
+        Lent { address, valid_until, is_managed }: Lent,
         now: Millis,
     ) -> Rc<Target> {
         let shared = &mut *self.shared.borrow_mut();
         let wake = shared.wakes.number(actor);
-        let target = Rc::new(Target::new(actor, address, self.config.pool_key, wake));
+        let target = Rc::new(Target {
+            is_managed,
+            ..Target::new(actor, address, self.config.pool_key, wake)
+        });
         if let Some(cache) = &mut shared.cache {
             cache.put(actor, target.clone(), valid_until, now, &mut self.rng);
         }
@@ -76,7 +84,14 @@ impl<H: Host> Worker<H> {
     }
 
     /// Points the current request at its actor.
-    pub(super) fn route(&mut self, request: &Request, target: &Target) -> Result<(), Reason> {
+    pub(super) fn route(
+        &mut self,
+        stream: StreamId,
+        request: &Request,
+        target: &Target,
+        now: Millis,
+    ) -> Result<(), Reason> {
+        self.note_sent(stream, request, target, now);
         for (name, pattern) in &self.config.actor_host_headers {
             let host = pattern.host(&request.actor).ok_or(Reason::InvalidActor)?;
             self.host.set_request_header(name, &host);

@@ -1,5 +1,5 @@
 //! What the listeners of one deployment share on a thread: the internal one must correct the outer
-//! one's routes, and both keep bodies.
+//! one's routes and counts, and both keep bodies. It outlives a change of the filter's config.
 
 use std::{
     cell::RefCell,
@@ -9,6 +9,7 @@ use std::{
 };
 
 use crate::{
+    activity::Activity,
     budget::Ledger,
     cache::{RouteCache, Wakes},
     config::Config,
@@ -24,6 +25,7 @@ pub struct Shared {
     pub cache: Option<RouteCache>,
     pub wakes: Wakes,
     pub ledger: Ledger,
+    pub activity: Activity,
 }
 
 impl Shared {
@@ -40,6 +42,7 @@ impl Shared {
                     cache,
                     wakes: Wakes::default(),
                     ledger: Ledger::default(),
+                    activity: Activity::default(),
                 }))
             });
             *slot = Rc::downgrade(&shared);

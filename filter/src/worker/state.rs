@@ -14,6 +14,7 @@ use super::{
 };
 use crate::{
     Millis,
+    activity::{Batch, Presence},
     config::Config,
     host::{Call, CallId, Cluster, Host, MetricId, StreamId},
     obstacles::Obstacles,
@@ -31,6 +32,7 @@ pub struct Worker<H> {
     /// Most cached requests are in neither of these two.
     pub(super) held: BTreeMap<StreamId, Box<Held>>,
     pub(super) sent: BTreeMap<StreamId, Sent>,
+    pub(super) present: BTreeMap<StreamId, Presence>,
     pub(super) calls: BTreeMap<CallId, Caller>,
     /// Held requests, by the time when each next calls again, asks for its obstacle, or is weighed.
     pub(super) retries: Timers,
@@ -71,6 +73,7 @@ pub(super) enum Caller {
     Request(StreamId),
     Refresh { actor: ActorId, called: Millis },
     Peek(ActorId),
+    Report(Batch),
 }
 
 impl<H: Host> Worker<H> {
@@ -80,6 +83,7 @@ impl<H: Host> Worker<H> {
             rng: fastrand::Rng::with_seed(host.random_seed()),
             held: BTreeMap::new(),
             sent: BTreeMap::new(),
+            present: BTreeMap::new(),
             calls: BTreeMap::new(),
             retries: Timers::new(),
             peeks: Timers::new(),

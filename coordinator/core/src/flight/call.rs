@@ -1,6 +1,6 @@
 //! One resume call.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
 use rouse_proto::ActorId;
@@ -8,7 +8,8 @@ use tokio::time::{Instant, timeout};
 use tracing::{Instrument, field, info, info_span, warn};
 
 use crate::{
-    backend::Failure, gate::Place, observer::Event, parts::Parts, state::Found, wake::Trace,
+    backend::Failure, gate::Place, observer::Event, parts::Parts, sleep::millis, state::Found,
+    wake::Trace,
 };
 
 /// Dropping it cuts the call off, which would throw away a half-done restore.
@@ -44,10 +45,6 @@ pub fn resume(
                 warn!(%actor, %reason, cause, %token, took_ms, request_id, "resume failed");
             }
         }
-        result.map(|route| Found { route, asked })
+        result.map(|route| Found::new(route, asked))
     })
-}
-
-pub fn millis(time: Duration) -> u64 {
-    time.as_millis() as u64
 }

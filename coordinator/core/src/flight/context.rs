@@ -16,6 +16,7 @@ use crate::{
     lease::StoreResult,
     parts::Parts,
     ready::Hint,
+    sleep::Usage,
     state::{ActorState, Found, Obstacle},
     wake::Trace,
 };
@@ -86,7 +87,7 @@ impl Context {
     }
 
     pub async fn state(&self, found: Option<Found>, hint: Hint) -> ActorState {
-        let state = self.parts.finder.state(&self.flight.actor, found, hint).await;
+        let state = self.parts.state(&self.flight.actor, found, hint, Usage::Ordinary).await;
         if !matches!(state, ActorState::Awake(_)) {
             self.flight.note_not_awake();
         }

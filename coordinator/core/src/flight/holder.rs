@@ -10,19 +10,21 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tracing::{Span, info, info_span, warn};
 
 use super::{
-    call::{self, ResumeCall, millis},
+    call::{self, ResumeCall},
     context::{Context, FLIGHTS_AT_FULL_PACE, Step},
     follower::{Ending, follow},
+    ledger::{self, Attempt, Ground},
     record::{Blocker, Role, Verdict},
 };
 use crate::{
-    backend::{Failure, Retry},
+    backend::{Failure, Fault, Retry},
     backoff::Backoff,
     config::OnStoreLoss,
     gate::{Place, Turn},
-    lease::{Claim, Lease, LeaseGuard, Notice, StoreError, StoreResult},
+    lease::{Claim, Lease, LeaseGuard, Notice, Purpose, StoreError, StoreResult},
     observer::{Event, Takeover},
     ready::Hint,
+    sleep::{CALL_PATIENCE, Change, Token, suspend_call},
     state::{ActorState, Found, Obstacle},
     wake::Trace,
 };
@@ -35,6 +37,8 @@ const CALL_GRACE: Duration = Duration::from_secs(2);
 const SLOT_KEPT: Duration = Duration::from_millis(250);
 /// How long a flight that may proceed without the store waits for it.
 const STORE_PATIENCE: Duration = Duration::from_secs(1);
+/// How long resumes must stay locked out before a suspend that was cut off is repeated.
+const REPEAT_AFTER: Duration = Duration::from_secs(1);
 
 /// One spell of holding a lease.
 struct Tenure {
@@ -54,8 +58,8 @@ pub struct Bidder<'a> {
     passed: Option<Box<(Lease, Takeover)>>,
     /// The highest seen, so that tokens grow even if the store fails over to a slower clock.
     last_token: u64,
-    last_call_started: Option<Instant>,
-    last_call_took: Duration,
+    last_attempt: Option<Box<Attempt>>,
+    locked_out_since: Option<Instant>,
 }
 
 impl<'a> Bidder<'a> {
@@ -68,8 +72,8 @@ impl<'a> Bidder<'a> {
             call: None,
             passed: None,
             last_token: 0,
-            last_call_started: None,
-            last_call_took: Duration::ZERO,
+            last_attempt: None,
+            locked_out_since: None,
         }
     }
 
@@ -77,7 +81,7 @@ impl<'a> Bidder<'a> {
     pub async fn wake(&mut self) -> Step<ActorState> {
         loop {
             match self.try_to_wake().await? {
-                ActorState::Asleep => {}
+                ActorState::Asleep | ActorState::Stopping => {}
                 state => return Ok(state),
             }
         }
@@ -116,14 +120,14 @@ impl<'a> Bidder<'a> {
         Box::pin(self.attempt(slot)).await
     }
 
-    /// Ends the call and the lease, in that order, so that no call is ever outside its lease.
     pub async fn wind_up(mut self, verdict: Verdict) {
-        let (actor, observer) = (&self.cx.flight.actor, &self.cx.parts.outside.observer);
-        if let (Verdict::Awake(_), Some(started)) = (verdict, self.last_call_started) {
-            let (took, request_id) = (started.elapsed(), self.cx.trace.request_id());
-            observer.record(Event::Ready { took });
-            info!(%actor, took_ms = millis(took), request_id, "ready");
-        }
+        let (cx, attempt) = (self.cx, self.last_attempt.take());
+        tokio::join!(biased; self.let_go(verdict), ledger::conclude(cx, verdict, attempt.as_deref(), cx.flight.role()));
+    }
+
+    /// Ends the call and the lease, in that order, so that no call is ever outside its lease.
+    async fn let_go(mut self, verdict: Verdict) {
+        let actor = &self.cx.flight.actor;
         if let Some(call) = self.call.take()
             && timeout(CALL_GRACE, call).await.is_err()
         {
@@ -150,17 +154,24 @@ impl<'a> Bidder<'a> {
         let cx = self.cx;
         self.passed = None;
         let ending = follow(cx, &mut self.last_token).await;
-        cx.flight.set_role(Role::Pending, None);
+        if !matches!(ending, Ok(Ending::Failed(_))) {
+            cx.flight.set_role(Role::Pending, None);
+        }
         self.is_retry = false;
         match ending {
             Ok(Ending::Done) => {
                 cx.flight.note_not_awake();
                 let found = cx.look_up(Turn::UnderWay).await?;
-                Ok(found.map_or(ActorState::Asleep, ActorState::Awake))
+                let hint = found.map_or(Hint::Doubtful, |found| Hint::ReadyAt(found.route.address));
+                Ok(cx.state(found, hint).await)
             }
             Ok(Ending::Failed(reason)) => Err(reason),
             Ok(Ending::Vacant(passed)) => {
-                self.passed = passed.map(Box::new);
+                // A suspend always ends so.
+                let is_takeover = |(lease, how): &(Lease, Takeover)| {
+                    lease.purpose == Purpose::Wake || *how != Takeover::Handover
+                };
+                self.passed = passed.filter(is_takeover).map(Box::new);
                 if self.absent_holder().is_some() {
                     return Ok(ActorState::Asleep);
                 }
@@ -205,7 +216,7 @@ impl<'a> Bidder<'a> {
         let cx = self.cx;
         let turn = if self.is_retry { Turn::Again } else { Turn::UnderWay };
         let mut lookup = pin!(cx.look_up(turn));
-        let (found, slot) = match timeout(SLOT_KEPT, &mut lookup).await {
+        let (found, mut slot) = match timeout(SLOT_KEPT, &mut lookup).await {
             Ok(found) => (found?, Some(slot)),
             Err(_) => {
                 drop(slot);
@@ -213,8 +224,11 @@ impl<'a> Bidder<'a> {
             }
         };
         if found.is_some() {
-            drop(slot);
-            return Ok(cx.state(found, Hint::Doubtful).await);
+            slot = None;
+            match cx.state(found, Hint::Doubtful).await {
+                ActorState::Stopping => {}
+                state => return Ok(state),
+            }
         }
         let slot = match slot {
             Some(slot) => slot,
@@ -229,12 +243,23 @@ impl<'a> Bidder<'a> {
             Err(_) => return self.try_again(),
         };
 
+        let token = self.last_token;
+        let ground = match ask_store(cx, ledger::announce(cx, &mut self.last_token)).await {
+            Ok(ground) => ground,
+            Err(_) if proceeds_without_store(cx) => Ground::Clear,
+            Err(_) => return self.try_again(),
+        };
+
         let _calling = cx.flight.begin_call();
-        let result = self.call(slot).await;
+        let result = self.call(token, slot).await;
         cx.flight.note_not_awake();
         let failure = match result {
             Ok(found) => {
                 self.is_retry = true;
+                if ground != Ground::Clear {
+                    let resumed = Change::Resumed { token: Token(token) };
+                    let _ = cx.store(cx.parts.records.change(&cx.flight.actor, &resumed)).await;
+                }
                 return Ok(cx.state(Some(found), Hint::Doubtful).await);
             }
             Err(failure) => failure,
@@ -247,7 +272,21 @@ impl<'a> Bidder<'a> {
             }
         }
         cx.flight.set_obstacle((&failure).into());
+        if failure.fault == Fault::Locked && ground == (Ground::HalfStopped { is_quiet: true }) {
+            self.finish_stop().await;
+        }
         self.try_again()
+    }
+
+    /// Some backends resume nothing until a suspend that was cut off has been repeated.
+    async fn finish_stop(&mut self) {
+        if self.locked_out_since.get_or_insert_with(Instant::now).elapsed() >= REPEAT_AFTER
+            && let Ok(Some(token)) = self.mint_token().await
+        {
+            (self.last_token, self.locked_out_since) = (token, None);
+            let call = suspend_call(&self.cx.parts, &self.cx.flight.actor, token);
+            let _ = timeout(CALL_PATIENCE, call).await;
+        }
     }
 
     async fn mint_token(&mut self) -> StoreResult<Option<u64>> {
@@ -261,20 +300,23 @@ impl<'a> Bidder<'a> {
         Ok(Some(clock.max(self.last_token + 1)))
     }
 
-    async fn call(&mut self, slot: Place) -> Result<Found, Failure> {
-        let (cx, started) = (self.cx, *self.last_call_started.insert(Instant::now()));
+    async fn call(&mut self, token: u64, slot: Place) -> Result<Found, Failure> {
+        let (cx, started) = (self.cx, Instant::now());
+        let last_took = self.last_attempt.as_ref().and_then(|last| last.took).unwrap_or_default();
+        let attempt = Attempt { token, started, took: None, failure: None };
+        let attempt = self.last_attempt.insert(Box::new(attempt));
         let trace = self.tenure.as_ref().map_or(&cx.trace, |tenure| &tenure.trace);
         let actor = cx.flight.actor.clone();
-        let call =
-            self.call.insert(call::resume(cx.parts.clone(), actor, self.last_token, slot, trace));
-        let result = match timeout(CALL_UNDER_WAY.max(self.last_call_took * 2), &mut *call).await {
+        let call = self.call.insert(call::resume(cx.parts.clone(), actor, token, slot, trace));
+        let result = match timeout(CALL_UNDER_WAY.max(last_took * 2), &mut *call).await {
             Ok(result) => result,
             Err(_) => {
                 cx.flight.set_obstacle(Obstacle::STARTING);
                 call.await
             }
         };
-        (self.call, self.last_call_took) = (None, started.elapsed());
+        (attempt.took, attempt.failure) = (Some(started.elapsed()), result.clone().err());
+        self.call = None;
         result
     }
 }

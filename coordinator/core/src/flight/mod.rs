@@ -4,6 +4,7 @@ mod call;
 mod context;
 mod follower;
 mod holder;
+mod ledger;
 mod pilot;
 mod readiness;
 mod record;

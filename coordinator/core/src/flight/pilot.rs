@@ -53,7 +53,7 @@ async fn fly(cx: &Context, state: ActorState) {
 async fn drive(cx: &Context, bidder: &mut Bidder<'_>, mut state: ActorState) -> Step<Found> {
     loop {
         state = match state {
-            ActorState::Asleep => tokio::select! {
+            ActorState::Asleep | ActorState::Stopping => tokio::select! {
                 biased;
                 state = bidder.wake() => state?,
                 found = watch(cx) => ActorState::Awake(found),

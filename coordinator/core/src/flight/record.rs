@@ -200,6 +200,14 @@ impl Flight {
         state.last_early_number = state.last_number;
     }
 
+    pub fn obstacle(&self) -> Obstacle {
+        self.state.lock().obstacle().clone()
+    }
+
+    pub fn role(&self) -> Role {
+        self.state.lock().role
+    }
+
     pub fn reason(&self) -> Reason {
         *self.reason.borrow()
     }

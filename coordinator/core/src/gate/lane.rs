@@ -159,7 +159,7 @@ impl Lane {
         let Some(index) = self.calls.iter().position(|other| *other == call) else { return false };
         self.calls.drain(..=index);
         self.failure = None;
-        let mut answer = answer.map(|route| route.map(|route| Found { route, asked: call.sent }));
+        let mut answer = answer.map(|route| route.map(|route| Found::new(route, call.sent)));
         match &mut answer {
             Ok(Some(found)) if found.has_lapsed() => {
                 if !self.agrees_with_last(found) {
@@ -222,7 +222,7 @@ mod tests {
     }
 
     fn route(port: u16, ttl: u64) -> Result<Option<Route>, Failure> {
-        Ok(Some(Route { address: ([127, 0, 0, 1], port).into(), ttl: ms(ttl) }))
+        Ok(Some(Route { address: ([127, 0, 0, 1], port).into(), ttl: ms(ttl), idle: None }))
     }
 
     fn next(lane: &Lane) -> (Duration, Turn) {

@@ -122,6 +122,11 @@ impl Lookups {
         self.on_lane(actor, |lane| lane.is_stuck()).unwrap_or(false)
     }
 
+    /// Whether the backend has said that the name exists.
+    pub fn is_real(&self, actor: &ActorId) -> bool {
+        self.state.lock().names.is_real(actor)
+    }
+
     pub fn usage(&self) -> Usage {
         self.pool.usage()
     }

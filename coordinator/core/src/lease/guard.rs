@@ -78,6 +78,10 @@ impl LeaseGuard {
         Ok(acquired)
     }
 
+    pub fn owner(&self) -> &str {
+        &self.keeper.claim.owner
+    }
+
     /// A fencing token above all earlier ones and above `floor`. `None` if the lease is lost.
     pub async fn mint_token(&self, floor: u64) -> StoreResult<Option<u64>> {
         self.keeper.store.begin_attempt(&self.keeper.claim, floor).await
@@ -162,7 +166,7 @@ mod tests {
     };
 
     fn claim(owner: &str) -> Claim {
-        Claim { actor: actor("a"), owner: owner.into(), node: owner.into(), ttl: ms(2000) }
+        Claim::new(actor("a"), owner, ms(2000), &mut fastrand::Rng::new())
     }
 
     async fn hold(store: &Arc<MemoryStore>) -> (LeaseGuard, watch::Sender<Reason>) {

@@ -12,8 +12,8 @@ use rouse_proto::{ActorId, Reason};
 use tokio::{sync::mpsc, time::Instant};
 
 use super::store::{
-    Channel, Claim, Cursor, Lease, LeaseStore, NOTICE_BACKLOG, Notice, StoreResult, Subscription,
-    Version,
+    Channel, Claim, Cursor, Lease, LeaseStore, NOTICE_BACKLOG, Notice, Purpose, StoreResult,
+    Subscription, Version,
 };
 
 const SCAN_BATCH: usize = 100;
@@ -36,6 +36,7 @@ struct State {
 struct Record {
     owner: String,
     node: String,
+    purpose: Purpose,
     number: u64,
     version: u64,
     token: u64,
@@ -71,6 +72,17 @@ impl MemoryStore {
             state.leases.remove(actor);
         }
         state
+    }
+
+    /// Who has the lease, and whether anybody follows it.
+    pub(crate) fn party(&self, actor: &ActorId) -> (Option<String>, bool) {
+        let state = self.state(actor);
+        let has_followers = state.subscribers(actor).any(|(c, _)| *c == Channel::Notices);
+        (state.leases.get(actor).map(|record| record.owner.clone()), has_followers)
+    }
+
+    pub(crate) fn clock_millis(&self) -> u64 {
+        self.clock_micros() / 1000
     }
 
     fn clock_micros(&self) -> u64 {
@@ -155,6 +167,7 @@ impl LeaseStore for MemoryStore {
             let record = Record {
                 owner: claim.owner.clone(),
                 node: claim.node.clone(),
+                purpose: claim.purpose,
                 number: state.next_serial(),
                 version: 0,
                 token: state.leases.get(&claim.actor).map_or(0, |replaced| replaced.token),
@@ -212,6 +225,7 @@ impl LeaseStore for MemoryStore {
         let state = self.state(actor);
         Ok(state.leases.get(actor).map(|record| Lease {
             node: record.node.clone(),
+            purpose: record.purpose,
             token: record.token,
             attempts: record.attempts,
             obstacle: record.obstacle,

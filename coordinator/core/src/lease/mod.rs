@@ -1,4 +1,4 @@
-//! Which replica resumes an actor, and how the others hear of the outcome.
+//! Which replica resumes or suspends an actor, and how the others hear of the outcome.
 
 mod guard;
 pub mod memory;

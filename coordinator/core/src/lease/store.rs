@@ -20,11 +20,19 @@ pub struct Claim {
     pub owner: String,
     pub node: String,
     pub ttl: Duration,
+    pub purpose: Purpose,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    Wake,
+    Sleep,
 }
 
 impl Claim {
     pub fn new(actor: ActorId, node: &str, ttl: Duration, rng: &mut fastrand::Rng) -> Self {
-        Self { actor, owner: format!("{:032x}", rng.u128(..)), node: node.to_owned(), ttl }
+        let owner = format!("{:032x}", rng.u128(..));
+        Self { actor, owner, node: node.to_owned(), ttl, purpose: Purpose::Wake }
     }
 }
 
@@ -36,6 +44,7 @@ pub fn renewal_period(ttl: Duration) -> Duration {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Lease {
     pub node: String,
+    pub purpose: Purpose,
     pub token: u64,
     pub attempts: u32,
     pub obstacle: Reason,

@@ -1,4 +1,4 @@
-//! The HTTP backend API: `POST /lookup` and `POST /resume`.
+//! The HTTP backend API.
 
 mod names;
 mod reply;
@@ -13,21 +13,24 @@ use hyper::body::Incoming;
 use hyper_util::client::legacy::Client;
 use rouse_core::{
     Trace,
-    backend::{Backend, Failure, Route},
+    backend::{Backend, Failure, Page, Route, SuspendError},
+    sleep::Idle,
 };
 use rouse_proto::ActorId;
 use serde_json::{Value, json};
 use tokio::time::timeout;
+use tracing::warn;
 
 use self::{
     names::Names,
-    reply::{invalid, parse_route, refusal},
+    reply::{Located, invalid, parse_page, parse_route, refusal, suspend_error},
 };
 use super::{LARGEST_REPLY, credentials::Credentials};
 use crate::net::{Connector, HostPort, describe};
 
 /// An error's status says what to do. Its body is only for the log, and may never end.
 const ERROR_BODY_TIME: Duration = Duration::from_millis(100);
+const LARGEST_PAGE: usize = 16 << 20;
 
 pub struct HttpBackend {
     client: Client<Connector, Full<Bytes>>,
@@ -35,10 +38,22 @@ pub struct HttpBackend {
     names: Names,
     lookup: Uri,
     resume: Uri,
+    suspend: Uri,
+    list: Uri,
+    /// With sleep off, `idle_ms` is a field like any unknown one.
+    reads_idle: bool,
 }
 
+/// With the status, if the backend gave one other than 200.
+type CallError = (Option<StatusCode>, Failure);
+
 impl HttpBackend {
-    pub fn new(url: &url::Url, peer: HostPort, credentials: Credentials) -> anyhow::Result<Self> {
+    pub fn new(
+        url: &url::Url,
+        peer: HostPort,
+        credentials: Credentials,
+        reads_idle: bool,
+    ) -> anyhow::Result<Self> {
         let base = url.as_str().trim_end_matches('/');
         Ok(Self {
             client: credentials.dialer.http_client(peer, false),
@@ -46,31 +61,69 @@ impl HttpBackend {
             names: Names::default(),
             lookup: format!("{base}/lookup").parse()?,
             resume: format!("{base}/resume").parse()?,
+            suspend: format!("{base}/suspend").parse()?,
+            list: format!("{base}/list").parse()?,
+            reads_idle,
         })
     }
 
     /// The body of a 200.
-    async fn call(&self, uri: &Uri, body: Value, trace: &Trace) -> Result<Bytes, Failure> {
+    async fn call(&self, uri: &Uri, body: Value, trace: &Trace) -> Result<Bytes, CallError> {
         let mut request = Request::new(Full::from(body.to_string()));
         (*request.method_mut(), *request.uri_mut()) = (Method::POST, uri.clone());
         *request.headers_mut() = self.credentials.call_headers(trace);
         request.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
 
         let response = self.client.request(request).await.map_err(|error| {
-            Failure::unavailable(format!("cannot call --backend at {uri}: {}", describe(error)))
+            (
+                None,
+                Failure::unavailable(format!(
+                    "cannot call --backend at {uri}: {}",
+                    describe(error)
+                )),
+            )
         })?;
         let (head, body) = response.into_parts();
         if head.status != StatusCode::OK {
             let text = start_of(body).await;
-            return Err(refusal(uri, &head, &text, self.credentials.has_token()));
+            return Err((
+                Some(head.status),
+                refusal(uri, &head, &text, self.credentials.has_token()),
+            ));
         }
-        match Limited::new(body, LARGEST_REPLY).collect().await {
-            Ok(body) => Ok(body.to_bytes()),
-            Err(error) if error.is::<LengthLimitError>() => Err(invalid(uri, "it is over 64 KiB")),
-            Err(error) => {
-                Err(Failure::unavailable(format!("the reply from {uri} broke off: {error}")))
+        let most = if *uri == self.list { LARGEST_PAGE } else { LARGEST_REPLY };
+        let failure = match Limited::new(body, most).collect().await {
+            Ok(body) => return Ok(body.to_bytes()),
+            Err(error) if error.is::<LengthLimitError>() => {
+                invalid(uri, &format!("it is over {} KiB", most >> 10))
             }
-        }
+            Err(error) => Failure::unavailable(format!("the reply from {uri} broke off: {error}")),
+        };
+        Err((None, failure))
+    }
+
+    async fn locate(
+        &self,
+        uri: &Uri,
+        body: Value,
+        trace: &Trace,
+    ) -> Result<Option<Located>, Failure> {
+        let body = self.call(uri, body, trace).await.map_err(|(_, failure)| failure)?;
+        parse_route(&body).map_err(|what| invalid(uri, &what))
+    }
+
+    async fn route(&self, actor: &ActorId, located: Located) -> Result<Route, Failure> {
+        let idle = located.idle.filter(|_| self.reads_idle).map(|idle| {
+            idle.unwrap_or_else(|cause| {
+                warn!(%actor, cause, "an actor is kept awake, since its idle time cannot be read");
+                Idle::Never
+            })
+        });
+        Ok(Route {
+            address: self.names.address(actor, &located.peer).await?,
+            ttl: located.ttl,
+            idle,
+        })
     }
 }
 
@@ -90,22 +143,39 @@ async fn start_of(mut body: Incoming) -> Vec<u8> {
 #[async_trait]
 impl Backend for HttpBackend {
     async fn lookup(&self, actor: &ActorId, trace: &Trace) -> Result<Option<Route>, Failure> {
-        let body = self.call(&self.lookup, json!({"actor": actor}), trace).await?;
-        let route = parse_route(&body).map_err(|what| invalid(&self.lookup, &what))?;
-        let Some((peer, ttl)) = route else {
+        let Some(located) = self.locate(&self.lookup, json!({"actor": actor}), trace).await? else {
             self.names.forget(actor);
             return Ok(None);
         };
-        let address = self.names.address(actor, &peer).await?;
-        Ok(Some(Route { address, ttl }))
+        self.route(actor, located).await.map(Some)
     }
 
     async fn resume(&self, actor: &ActorId, token: u64, trace: &Trace) -> Result<Route, Failure> {
-        let body = json!({"actor": actor, "fencing_token": token.to_string()});
-        let body = self.call(&self.resume, body, trace).await?;
-        let (peer, ttl) = parse_route(&body)
-            .and_then(|route| Ok(route.ok_or("`address` is null; answer once the actor runs")?))
-            .map_err(|what| invalid(&self.resume, &what))?;
-        Ok(Route { address: self.names.address(actor, &peer).await?, ttl })
+        let located = self.locate(&self.resume, fenced(actor, token), trace).await?;
+        let no_address = || invalid(&self.resume, "`address` is null; answer once the actor runs");
+        self.route(actor, located.ok_or_else(no_address)?).await
     }
+
+    async fn suspend(&self, actor: &ActorId, token: u64) -> Result<(), SuspendError> {
+        let reply = self.call(&self.suspend, fenced(actor, token), &Trace::default()).await;
+        self.names.forget(actor);
+        let body = reply.map_err(|(status, failure)| suspend_error(status, failure.cause))?;
+        if !body.trim_ascii().is_empty() && serde_json::from_slice::<Value>(&body).is_err() {
+            let failure = invalid(&self.suspend, "it must be empty or JSON");
+            return Err(SuspendError::Unknown(failure.cause));
+        }
+        Ok(())
+    }
+
+    async fn list(&self, cursor: Option<&str>) -> Result<Option<Page>, Failure> {
+        match self.call(&self.list, json!({"cursor": cursor}), &Trace::default()).await {
+            Ok(body) => parse_page(&body).map(Some).map_err(|what| invalid(&self.list, &what)),
+            Err((Some(StatusCode::NOT_FOUND), _)) => Ok(None),
+            Err((_, failure)) => Err(failure),
+        }
+    }
+}
+
+fn fenced(actor: &ActorId, token: u64) -> Value {
+    json!({"actor": actor, "fencing_token": token.to_string()})
 }

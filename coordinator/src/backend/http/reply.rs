@@ -3,12 +3,17 @@
 use std::time::{Duration, SystemTime};
 
 use http::{
-    HeaderMap, Uri,
+    HeaderMap, StatusCode, Uri,
     header::{DATE, RETRY_AFTER, WWW_AUTHENTICATE},
     response::Parts,
 };
-use rouse_core::backend::{Failure, Fault};
+use rouse_core::{
+    backend::{Failure, Fault, Page, SuspendError},
+    sleep::Idle,
+};
+use serde::Deserialize;
 use serde_json::Value;
+use tracing::warn;
 
 use crate::net::HostPort;
 
@@ -45,22 +50,60 @@ pub fn invalid(uri: &Uri, what: &str) -> Failure {
     Failure::new(Fault::Broken, format!("the reply to {} is not valid: {what}", uri.path()))
 }
 
-pub fn parse_route(body: &[u8]) -> Result<Option<(HostPort, Duration)>, String> {
+/// Only a refusal shows that the actor is as it was.
+pub fn suspend_error(status: Option<StatusCode>, cause: String) -> SuspendError {
+    match status.map(|status| status.as_u16()) {
+        Some(409 | 423) => SuspendError::Busy(cause),
+        Some(404 | 405) => SuspendError::Refused(format!(
+            "the backend seems to have no /suspend; add it, or remove --idle ({cause})"
+        )),
+        Some(400..=407 | 409..=499) => SuspendError::Refused(cause),
+        _ => SuspendError::Unknown(cause),
+    }
+}
+
+pub fn parse_page(body: &[u8]) -> Result<Page, String> {
+    #[derive(Deserialize)]
+    struct Listed {
+        actors: Vec<Value>,
+        cursor: Option<String>,
+    }
+    let listed: Listed = serde_json::from_slice(body).map_err(|error| error.to_string())?;
+    let read = |name: Value| {
+        let skip = |error: &_| warn!(cause = %error, "left out an entry of the backend's /list");
+        serde_json::from_value(name).inspect_err(skip).ok()
+    };
+    Ok(Page { actors: listed.actors.into_iter().filter_map(read).collect(), cursor: listed.cursor })
+}
+
+pub struct Located {
+    pub peer: HostPort,
+    pub ttl: Duration,
+    pub idle: Option<Result<Idle, String>>,
+}
+
+pub fn parse_route(body: &[u8]) -> Result<Option<Located>, String> {
     let reply: Value =
         serde_json::from_slice(body).map_err(|error| format!("not JSON: {error}"))?;
-    let address = match reply.get("address") {
+    let peer = match reply.get("address") {
         Some(Value::Null) => return Ok(None),
         Some(Value::String(text)) => {
             text.parse().map_err(|fix| format!("`address` is {text:?}; {fix}"))?
         }
         _ => return Err("`address` must be a string or null".into()),
     };
-    let ttl = match reply.get("route_ttl_ms") {
-        None | Some(Value::Null) => Some(0.0),
-        Some(value) => value.as_f64().filter(|millis| *millis >= 0.0 && millis.fract() == 0.0),
+    let millis = |field: &str| {
+        let value = reply.get(field).filter(|value| !value.is_null())?;
+        let millis = value.as_f64().filter(|millis| *millis >= 0.0 && millis.fract() == 0.0);
+        Some(
+            millis
+                .map(|millis| millis as u64)
+                .ok_or(format!("`{field}` must be a whole number, 0 or more")),
+        )
     };
-    let ttl = ttl.ok_or("`route_ttl_ms` must be a whole number, 0 or more")?;
-    Ok(Some((address, Duration::from_millis(ttl as u64).min(LONGEST_ROUTE_TTL))))
+    let ttl =
+        Duration::from_millis(millis("route_ttl_ms").unwrap_or(Ok(0))?).min(LONGEST_ROUTE_TTL);
+    Ok(Some(Located { peer, ttl, idle: millis("idle_ms").map(|millis| millis.map(Idle::from)) }))
 }
 
 #[cfg(test)]
@@ -118,7 +161,7 @@ mod tests {
         let read = |body: &str| {
             parse_route(body.as_bytes())
                 .unwrap()
-                .map(|(peer, ttl)| (peer.to_string(), ttl.as_millis()))
+                .map(|Located { peer, ttl, .. }| (peer.to_string(), ttl.as_millis()))
         };
         assert_eq!(read(r#"{"address": null, "other": 1}"#), None);
         assert_eq!(read(r#"{"address": "[::1]:9"}"#), Some(("[::1]:9".into(), 0)));
@@ -130,6 +173,36 @@ mod tests {
             read(r#"{"address": "a:9", "route_ttl_ms": 1e30}"#),
             Some(("a:9".into(), 86_400_000))
         );
+    }
+
+    #[test]
+    fn an_idle_time_is_never_too_short_and_a_bad_one_spoils_no_route() {
+        let idle = |value: Value| {
+            let body = json!({"address": "a:9", "idle_ms": value}).to_string();
+            parse_route(body.as_bytes()).unwrap().unwrap().idle.map(|idle| idle.ok().map(u64::from))
+        };
+        assert_eq!(
+            [0, 1, 2500].map(|ms| idle(json!(ms))),
+            [0, 2000, 2500].map(|ms| Some(Some(ms)))
+        );
+        assert_eq!([json!(null), json!(-1), json!("5m")].map(idle), [None, Some(None), Some(None)]);
+    }
+
+    #[test]
+    fn only_a_4xx_other_than_408_refuses_a_suspend() {
+        let error = |status| suspend_error(StatusCode::from_u16(status).ok(), String::new());
+        assert!([409, 423].map(error).iter().all(|e| matches!(e, SuspendError::Busy(_))));
+        assert!([400, 404, 429].map(error).iter().all(|e| matches!(e, SuspendError::Refused(_))));
+        assert!(
+            [0, 202, 408, 503].map(error).iter().all(|e| matches!(e, SuspendError::Unknown(_)))
+        );
+    }
+
+    #[test]
+    fn a_bad_name_in_a_list_costs_only_itself() {
+        let page = parse_page(br#"{"actors": ["a/b", "no good", 7, "C"]}"#).unwrap();
+        assert_eq!(page.actors, ["a/b", "c"].map(|id| id.parse().unwrap()));
+        assert!(page.cursor.is_none() && parse_page(b"{}").is_err());
     }
 
     #[test]

@@ -13,7 +13,7 @@ use async_trait::async_trait;
 use prost::Message;
 use rouse_core::{
     Trace,
-    backend::{Backend, Failure, Fault, Route},
+    backend::{Backend, Failure, Fault, Page, Route, SuspendError},
 };
 use rouse_proto::ActorId;
 use tonic::{Code, Status};
@@ -80,7 +80,7 @@ impl SubstrateBackend {
         match state {
             State::Running(ip) => {
                 let address = SocketAddr::new(ip.to_canonical(), self.workers.port);
-                Ok(Some(Route { address, ttl: self.workers.route_ttl }))
+                Ok(Some(Route { address, ttl: self.workers.route_ttl, idle: None }))
             }
             State::Stopped | State::Stopping => Ok(None),
             State::Broken(state) => {
@@ -141,5 +141,13 @@ impl Backend for SubstrateBackend {
             }
             Err(status) => Err(self.failure(&status)),
         }
+    }
+
+    async fn suspend(&self, _: &ActorId, _: u64) -> Result<(), SuspendError> {
+        Err(SuspendError::Refused(format!("Rouse cannot suspend actors on Substrate {}", self.api)))
+    }
+
+    async fn list(&self, _: Option<&str>) -> Result<Option<Page>, Failure> {
+        Ok(None)
     }
 }

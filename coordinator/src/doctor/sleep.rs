@@ -1,0 +1,98 @@
+//! Whether a backend can put an actor to sleep, and list those that run.
+
+use std::{sync::Arc, time::Duration};
+
+use rouse_core::{
+    Coordinator, Surroundings,
+    config::Config,
+    lease::{LeaseGuard, Notice},
+};
+use rouse_proto::ActorId;
+use tokio::time::timeout;
+
+use super::{
+    backend::{BackendExam, advice},
+    lease::{NODE, TTL, spawner, take_lease},
+    report::{Report, require},
+};
+
+const LIST_PATIENCE: Duration = Duration::from_secs(60);
+
+impl BackendExam {
+    /// For an actor that runs.
+    pub(super) async fn examine_sleep(&self, actor: &ActorId, report: &mut Report) -> Option<()> {
+        let listed = timeout(LIST_PATIENCE, self.is_listed(actor)).await;
+        match listed.unwrap_or_else(|_| Err("its pages never end; give a null cursor on the last".into())) {
+            Ok(None) => report.note("there is no /list, so an actor that is started from outside sleeps only after a request"),
+            listed => {
+                let fix = "it is on no page; list every running actor";
+                report.check("/list names it", listed.and_then(|listed| require(listed == Some(true), fix)));
+            }
+        }
+
+        // As `rouse sleep` does it, so that a live deployment's requests are safe.
+        let slept = self.coordinator().sleep(actor.clone(), false).await;
+        report.check("it can be suspended", slept.map_err(|kept| kept.cause))?;
+        let lease =
+            report.check("its lease is free again", take_lease(&self.stores, actor).await)?;
+        let found = self.lookup(actor).await.map_err(advice);
+        let fix = "the lookup gave an address; answer /suspend only once the actor is asleep";
+        if report
+            .check(
+                "a lookup then finds it asleep",
+                found.and_then(|route| require(route.is_none(), fix)),
+            )
+            .is_some()
+        {
+            report.check("suspending is idempotent", self.suspend_again(actor, &lease).await);
+        }
+        lease.release(Notice::Released).await.ok().map(drop)
+    }
+
+    /// `None` if there is no list.
+    async fn is_listed(&self, actor: &ActorId) -> Result<Option<bool>, String> {
+        let (mut cursor, mut is_listed) = (None, false);
+        while let Some(page) = self.backend.list(cursor.as_deref()).await.map_err(advice)? {
+            is_listed |= page.actors.contains(actor);
+            cursor = page.cursor;
+            if cursor.is_none() {
+                return Ok(Some(is_listed));
+            }
+        }
+        Ok(None)
+    }
+
+    async fn suspend_again(&self, actor: &ActorId, lease: &LeaseGuard) -> Result<(), String> {
+        let token = lease.mint_token(0).await.map_err(|error| error.0)?;
+        let call = self.backend.suspend(actor, token.ok_or("the lease was lost; try again")?);
+        let answer = timeout(self.policy.suspend_timeout, call).await;
+        answer
+            .map_err(|_| "no answer within --suspend-timeout")?
+            .map_err(|error| format!("{error}. Answer 200 for an actor that is asleep"))
+    }
+
+    fn coordinator(&self) -> Arc<Coordinator> {
+        let config = Config {
+            node: NODE.into(),
+            lease_ttl: TTL,
+            lookup_timeout: self.lookup_timeout,
+            max_waiters: 1,
+            max_concurrent_resumes: 1,
+            max_concurrent_suspends: 1,
+            max_concurrent_checks: 2,
+            defaults: self.policy.clone(),
+            actors: Default::default(),
+        };
+        let surroundings = Surroundings {
+            backend: self.backend.clone(),
+            store: self.stores.leases.clone(),
+            records: self.stores.records.clone(),
+            history: self.stores.history.clone(),
+            prober: self.prober.clone(),
+            observer: Arc::new(()),
+            spawn: spawner(),
+            seed: fastrand::u64(..),
+        };
+        Coordinator::new(config, surroundings)
+    }
+}

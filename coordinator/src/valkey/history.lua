@@ -1,0 +1,14 @@
+-- An actor's history: one JSON object on each line, oldest first. With no line to add, it is read.
+local key, line, most, ttl_ms = KEYS[1], ARGV[2], tonumber(ARGV[3]), ARGV[4]
+
+local raw = redis.pcall('GET', key)
+if type(raw) == 'table' and not string.find(raw.err, 'WRONGTYPE') then return raw end
+local lines = {}
+for each in string.gmatch(type(raw) == 'string' and raw or '', '[^\n]+') do
+  table.insert(lines, each)
+end
+if not line then return lines end
+
+table.insert(lines, line)
+redis.call('SET', key, table.concat(lines, '\n', math.max(1, #lines - most + 1)), 'PX', ttl_ms)
+return 1
