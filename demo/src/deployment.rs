@@ -57,6 +57,11 @@ impl Deployment {
         client::send(self.gateway, request.body(String::new())?).await
     }
 
+    pub async fn stream(self, name: &str) -> anyhow::Result<Reply> {
+        let request = Request::get("/stream").header(HOST, format!("{name}.demo.localhost"));
+        client::send(self.gateway, request.body(String::new())?).await
+    }
+
     pub fn send_herd(self, name: &str, size: usize) -> Herd {
         let visit = |name: String| tokio::spawn(async move { self.visit(&name, None).await });
         Herd {

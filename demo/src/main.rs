@@ -24,7 +24,7 @@ enum Command {
         #[command(flatten)]
         programs: stack::Programs,
     },
-    /// Run the platform alone: POST /lookup, POST /resume, and GET /resumes for its record
+    /// Run the platform alone: the backend API, and GET /resumes for its record
     Platform {
         /// The backend API. Actors listen on the same IP
         #[arg(long, value_name = "IP:PORT", default_value = "127.0.0.1:7500")]

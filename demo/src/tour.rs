@@ -1,6 +1,6 @@
 //! The tour. Each step checks what it shows.
 
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, ensure};
 use tokio::time::sleep;
@@ -8,6 +8,7 @@ use tokio::time::sleep;
 use crate::{
     client::Reply,
     deployment::{Answer, Deployment, NODES},
+    platform::actor::STREAM_SECONDS,
     stack::Stack,
 };
 
@@ -25,13 +26,15 @@ pub async fn play(stack: &mut Stack) -> anyhow::Result<()> {
     herd(demo).await.context("the herd failed")?;
     late_arrival(demo).await.context("the late arrival failed")?;
     crash(stack).await.context("the crash step failed")?;
-    after_sleep(demo, &before_sleep).await.context("the second wake failed")
+    after_sleep(demo, &before_sleep).await.context("the second wake failed")?;
+    long_stream(demo).await.context("the long stream failed")
 }
 
 pub fn invite(stack: &Stack) {
     let demo = stack.deployment;
     println!("\nStill serving; Ctrl-C stops everything. Any name works, and slow… ones take 3 s.");
     println!("   Wake an actor   curl -i {}", url(demo, "yours"));
+    println!("   Who is awake    rouse ls --admin {}", demo.coordinator_admins[0]);
     println!("   Resume calls    curl http://{}/resumes", demo.platform);
     for (node, name) in NODES.iter().enumerate() {
         let pid = stack.coordinator_pid(node).unwrap_or_default();
@@ -105,11 +108,25 @@ async fn crash(stack: &mut Stack) -> anyhow::Result<()> {
 }
 
 async fn after_sleep(demo: Deployment, before: &Answer) -> anyhow::Result<()> {
-    println!("\n6. The first actor has gone back to sleep. A new process carries on its count.");
+    println!("\n6. Rouse has put the first actor to sleep. A new process carries on its count.");
     demo.until_asleep("alice").await?;
     let after: Answer = show_visit(demo, "alice").await?.json()?;
     ensure!(after.count == before.count + 1, "the count did not survive");
     ensure!(after.pid != before.pid, "the old process answered");
+    Ok(())
+}
+
+async fn long_stream(demo: Deployment) -> anyhow::Result<()> {
+    let name = "erin";
+    println!("\n7. Idle is 5 s here. An open stream keeps its actor awake, however long it lasts.");
+    println!("   $ curl {}stream", url(demo, name));
+    let reply = demo.stream(name).await?;
+    let (lines, ended) = (reply.body.lines().count(), Instant::now());
+    println!("   {lines} of {STREAM_SECONDS} lines in {} s", reply.took.as_secs());
+    ensure!(lines == STREAM_SECONDS, "the stream was cut");
+    demo.until_asleep(name).await?;
+    println!("   asleep {:.1} s after its last line", ended.elapsed().as_secs_f64());
+    ensure!(ended.elapsed() >= Duration::from_secs(5), "it slept early");
     Ok(())
 }
 

@@ -87,13 +87,14 @@ pub struct Host {
     tls: Option<Tls>,
     tenant: Mutex<Option<String>>,
     turned_away: Mutex<usize>,
+    is_stopping: Mutex<bool>,
     server: Mutex<Option<Server>>,
 }
 
 impl Host {
     pub fn new(address: SocketAddr, guard: Guard, acts: Acts, tls: Option<Tls>) -> Arc<Self> {
-        let (tenant, turned_away, server) = Default::default();
-        Arc::new(Self { address, guard, acts, tls, tenant, turned_away, server })
+        let (tenant, turned_away, is_stopping, server) = Default::default();
+        Arc::new(Self { address, guard, acts, tls, tenant, turned_away, is_stopping, server })
     }
 
     pub fn listen(self: &Arc<Self>) {
@@ -122,12 +123,23 @@ impl Host {
         *self.tenant.lock() = actor.map(str::to_owned);
     }
 
+    pub fn tenant(&self) -> Option<String> {
+        self.tenant.lock().clone()
+    }
+
+    pub fn set_stopping(&self, is_stopping: bool) {
+        *self.is_stopping.lock() = is_stopping;
+    }
+
     pub fn turned_away(&self) -> usize {
         *self.turned_away.lock()
     }
 
     async fn answer(&self, request: Request<Body>) -> Answer {
-        let tenant = self.tenant.lock().clone();
+        if *self.is_stopping.lock() {
+            return respond(500, "half stopped");
+        }
+        let tenant = self.tenant();
         let is_grpc = header(request.headers(), "content-type").starts_with("application/grpc");
         let Some(actor) = tenant.filter(|actor| self.admits(actor, &request)) else {
             return self.turn_away(request, is_grpc).await;

@@ -21,7 +21,13 @@ fn actor() -> ActorId {
 }
 
 fn claim(owner: &str, ttl: Duration) -> Claim {
-    Claim { actor: actor(), owner: owner.into(), node: "same-node".into(), ttl }
+    Claim {
+        actor: actor(),
+        owner: owner.into(),
+        node: "same-node".into(),
+        ttl,
+        purpose: rouse_core::lease::Purpose::Wake,
+    }
 }
 
 async fn hold(store: &dyn LeaseStore, claim: &Claim) -> Subscription {

@@ -176,3 +176,24 @@ async fn every_released_flag_default_variable_and_make_target_is_still_there() {
     });
     assert!(old.contains("test:") && old.is_subset(&new), "{:?}", old.difference(&new));
 }
+
+#[tokio::test]
+async fn an_actor_behind_a_released_filter_is_never_put_to_sleep_and_the_released_acl_is_enough() {
+    let (platform, valkey) = (Platform::start(), Valkey::start(&[]).await);
+    let url = valkey.add_user(&fs::read_to_string(released("security.md")).unwrap(), &[]).await;
+    let replica =
+        Replica::start(&["--backend", &platform.url(), "--valkey", &url, "--idle=2s"]).await;
+    let (mut envoys, peers) = (Vec::new(), [replica.listen.address]);
+    for (build, actor) in [(Old, A), (New, B)] {
+        let (command, module) = (build.rouse("envoy-config"), build.module());
+        let envoy =
+            Bootstrap::generate_with(command, &module, &peers, &[""; 0]).await.start().await;
+        envoy.get(actor).send().await.assert_served_by(actor);
+        envoys.push(envoy);
+    }
+    platform.until_asleep(B).await;
+    assert_eq!(platform.suspend_calls(A), 0);
+    let listed = New.output(&["ls", &format!("--admin={}", replica.admin)]).await;
+    assert!(listed.contains("upgrade that filter"), "{listed}");
+    assert_eq!(valkey.ask::<Vec<redis::Value>>(&["ACL", "LOG"]).await, []);
+}

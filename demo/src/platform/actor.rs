@@ -1,15 +1,17 @@
-//! The program that each actor runs: it counts its requests.
+//! The program that each actor runs: it counts its requests. `/stream` takes its time.
 //!
 //! It talks to the platform in lines. It prints its port, and later `idle`. Told `sleep`, it
 //! prints its count, which is all its state. It exits when its input closes.
 
-use std::{net::IpAddr, sync::Arc, time::Duration};
+use std::{convert::Infallible, net::IpAddr, sync::Arc, time::Duration};
 
 use axum::{
     Router,
+    body::Body,
     extract::State,
     response::{IntoResponse, Response},
 };
+use futures_util::{StreamExt, stream};
 use http::{
     HeaderMap, StatusCode, Uri,
     header::{CONTENT_TYPE, HOST},
@@ -19,15 +21,17 @@ use rouse_proto::{ActorId, HostPattern, normalize_host};
 use serde_json::json;
 use tokio::{
     net::TcpListener,
-    time::{Instant, sleep_until},
+    time::{Instant, sleep, sleep_until},
 };
+
+pub const STREAM_SECONDS: usize = 12;
 
 #[derive(clap::Args)]
 pub struct Flags {
     id: ActorId,
     ip: IpAddr,
     count: u64,
-    idle_ms: u64,
+    idle_ms: Option<u64>,
 }
 
 struct Counter {
@@ -50,7 +54,9 @@ pub async fn run(flags: Flags) -> anyhow::Result<()> {
     }));
     let listener = TcpListener::bind((flags.ip, 0)).await?;
     println!("{}", listener.local_addr()?.port());
-    tokio::spawn(report_idle(counter.clone(), Duration::from_millis(flags.idle_ms)));
+    if let Some(idle_ms) = flags.idle_ms {
+        tokio::spawn(report_idle(counter.clone(), Duration::from_millis(idle_ms)));
+    }
     let routes = Router::new().fallback(count).with_state(counter.clone());
     tokio::spawn(axum::serve(listener, routes).into_future());
     Ok(tokio::task::spawn_blocking(move || obey_platform(&counter)).await?)
@@ -66,6 +72,13 @@ async fn count(State(counter): State<Shared>, uri: Uri, headers: HeaderMap) -> R
     }
     counter.count += 1;
     counter.last_request = Instant::now();
+    if uri.path() == "/stream" {
+        let lines = stream::iter(1..=STREAM_SECONDS).then(async |second| {
+            sleep(Duration::from_secs(1)).await;
+            Ok::<_, Infallible>(format!("{second}\n"))
+        });
+        return Body::from_stream(lines).into_response();
+    }
     let answer = json!({"actor": counter.id, "count": counter.count, "pid": std::process::id()});
     ([(CONTENT_TYPE, "application/json")], format!("{answer}\n")).into_response()
 }

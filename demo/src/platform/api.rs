@@ -26,15 +26,25 @@ struct Lookup {
 }
 
 #[derive(Deserialize)]
-struct Resume {
+struct Fenced {
     actor: ActorId,
     fencing_token: String,
+}
+
+impl Fenced {
+    fn token(&self) -> Result<u64, Refusal> {
+        check_exists(&self.actor)?;
+        let token = self.fencing_token.parse();
+        token.or(Err((StatusCode::BAD_REQUEST, "fencing_token must be decimal digits")))
+    }
 }
 
 pub fn routes(platform: Arc<Platform>) -> Router {
     Router::new()
         .route("/lookup", post(lookup))
         .route("/resume", post(resume))
+        .route("/suspend", post(suspend))
+        .route("/list", post(list))
         .route("/resumes", get(record))
         .with_state(platform)
 }
@@ -54,12 +64,9 @@ async fn lookup(
 async fn resume(
     State(platform): State<Arc<Platform>>,
     headers: HeaderMap,
-    Json(call): Json<Resume>,
+    Json(call): Json<Fenced>,
 ) -> Result<Json<Value>, Refusal> {
-    check_exists(&call.actor)?;
-    let token = call.fencing_token.parse();
-    let token = token.or(Err((StatusCode::BAD_REQUEST, "fencing_token must be decimal digits")))?;
-    match platform.resume(&call.actor, token) {
+    match platform.resume(&call.actor, call.token()?) {
         Effect::OldToken => return Err((StatusCode::CONFLICT, "a higher token has been seen")),
         Effect::Busy => return Err((StatusCode::LOCKED, "the actor is falling asleep")),
         Effect::NoRoom => return Err((StatusCode::SERVICE_UNAVAILABLE, "too many actors")),
@@ -72,6 +79,24 @@ async fn resume(
         return route(&headers, port);
     }
     Err((StatusCode::INTERNAL_SERVER_ERROR, "the actor's process did not start"))
+}
+
+async fn suspend(
+    State(platform): State<Arc<Platform>>,
+    Json(call): Json<Fenced>,
+) -> Result<(), Refusal> {
+    if !platform.suspend(&call.actor, call.token()?) {
+        return Err((StatusCode::CONFLICT, "it is starting, or a higher token has been seen"));
+    }
+    if let Some(mut phase) = platform.phase(&call.actor) {
+        let _ = phase.wait_for(|phase| *phase != Phase::FallingAsleep).await;
+    }
+    Ok(())
+}
+
+/// So few can run that one page holds them all.
+async fn list(State(platform): State<Arc<Platform>>) -> Json<Value> {
+    Json(json!({"actors": platform.running(), "cursor": null}))
 }
 
 async fn record(State(platform): State<Arc<Platform>>) -> Json<Record> {

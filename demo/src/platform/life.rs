@@ -32,7 +32,7 @@ pub struct Life {
 impl Life {
     pub async fn run(self) {
         let Platform { ip, timing, stopping, .. } = &*self.platform;
-        let idle_time = self.wake_time() + timing.idle_time;
+        let idle_time = timing.idle_time.map(|time| self.wake_time() + time);
         let mut process = match ActorProcess::spawn(&self.id, *ip, self.count, idle_time) {
             Ok(process) => process,
             Err(error) => return self.fail(&error),
@@ -46,7 +46,11 @@ impl Life {
     async fn live(&self, process: &mut ActorProcess) -> anyhow::Result<()> {
         let (port, ()) = tokio::join!(process.port(), sleep(self.wake_time()));
         self.phase.send_replace(Phase::Running { port: port? });
-        process.until_idle().await?;
+        let mut phase = self.phase.subscribe();
+        tokio::select! {
+            idle = process.until_idle() => idle?,
+            _ = phase.wait_for(|phase| *phase == Phase::FallingAsleep) => {}
+        }
 
         // Lookups stop first, so that a replayed request is never sent back to this process.
         self.phase.send_replace(Phase::FallingAsleep);

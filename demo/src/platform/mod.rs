@@ -33,14 +33,14 @@ pub struct Timing {
     /// The same, for actors whose names start with "slow"
     #[arg(long, value_name = "TIME", default_value = "3s", value_parser = parse_duration)]
     pub slow_wake_time: Duration,
-    /// An actor with no request for this long goes to sleep
+    /// An actor with no request for this long goes to sleep, even if nobody calls /suspend
     #[arg(long, value_name = "TIME", default_value = "5s", value_parser = parse_duration)]
-    pub idle_time: Duration,
+    pub idle_time: Option<Duration>,
 }
 
-impl Default for Timing {
-    fn default() -> Self {
-        Self::parse_from(["defaults"])
+impl Timing {
+    pub fn with_no_idle_timer() -> Self {
+        Self { idle_time: None, ..Self::parse_from(["defaults"]) }
     }
 }
 
@@ -90,6 +90,28 @@ impl Platform {
 
     fn phase(&self, id: &ActorId) -> Option<watch::Receiver<Phase>> {
         self.actors.lock().get(id).map(|actor| actor.phase.subscribe())
+    }
+
+    fn running(&self) -> Vec<ActorId> {
+        let actors = self.actors.lock();
+        let running = actors
+            .iter()
+            .filter(|(_, actor)| matches!(*actor.phase.borrow(), Phase::Running { .. }));
+        running.map(|(id, _)| id.clone()).collect()
+    }
+
+    /// Has a running actor fall asleep. `false` if it is starting, or a higher token has been seen.
+    fn suspend(&self, id: &ActorId, token: u64) -> bool {
+        let mut actors = self.actors.lock();
+        let Some(actor) = actors.get_mut(id) else { return true };
+        if token < actor.highest_token || *actor.phase.borrow() == Phase::Starting {
+            return false;
+        }
+        actor.highest_token = token;
+        if matches!(*actor.phase.borrow(), Phase::Running { .. }) {
+            actor.phase.send_replace(Phase::FallingAsleep);
+        }
+        true
     }
 
     fn resume(self: &Arc<Self>, id: &ActorId, token: u64) -> Effect {

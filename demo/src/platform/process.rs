@@ -15,11 +15,17 @@ pub struct ActorProcess {
 }
 
 impl ActorProcess {
-    pub fn spawn(id: &ActorId, ip: IpAddr, count: u64, idle: Duration) -> anyhow::Result<Self> {
+    pub fn spawn(
+        id: &ActorId,
+        ip: IpAddr,
+        count: u64,
+        idle: Option<Duration>,
+    ) -> anyhow::Result<Self> {
         // By the name that it was started with, which still works after a rebuild.
         let mut child = Command::new(std::env::args_os().next().context("no program name")?)
             .args(["actor", id.as_str(), &ip.to_string()])
-            .args([count.to_string(), idle.as_millis().to_string()])
+            .arg(count.to_string())
+            .args(idle.map(|idle| idle.as_millis().to_string()))
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .kill_on_drop(true)
@@ -39,7 +45,9 @@ impl ActorProcess {
     /// Returns its count. From then on it acts on no request.
     pub async fn put_to_sleep(&mut self) -> anyhow::Result<u64> {
         self.child.stdin.as_mut().context("no input")?.write_all(b"sleep\n").await?;
-        Ok(self.next_line().await?.parse()?)
+        let line = self.next_line().await?;
+        let count = if line == "idle" { self.next_line().await? } else { line };
+        Ok(count.parse()?)
     }
 
     pub async fn kill(mut self) {

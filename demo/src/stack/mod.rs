@@ -62,7 +62,7 @@ impl Stack {
             programs,
             valkey: choose(6379).await?,
             coordinators: [choose(7400).await?, choose(7402).await?],
-            platform: Platform::serve(platform, Timing::default(), |_| ())?,
+            platform: Platform::serve(platform, Timing::with_no_idle_timer(), |_| ())?,
             servers: Servers::new()?,
         })
     }
@@ -131,7 +131,7 @@ impl Stack {
         let mut serve = Command::new(&self.programs.rouse);
         // The user's ROUSE_* variables are meant for some other deployment.
         serve.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
-        serve.args(["serve", "--node-id", NODES[node]]).args([
+        serve.args(["serve", "--idle=5s", "--node-id", NODES[node]]).args([
             format!("--backend=http://{}", self.deployment.platform),
             format!("--valkey=valkey://{}", self.valkey),
             format!("--listen={}", self.coordinators[node]),

@@ -3,7 +3,9 @@
 use std::{cell::RefCell, collections::BTreeMap, rc::Rc};
 
 use prost::Message;
-use rouse_proto::v1::{WakeRequest, WakeResponse, wake_response::Outcome};
+use rouse_proto::v1::{
+    ReportRequest, ReportResponse, WakeRequest, WakeResponse, wake_response::Outcome,
+};
 
 use super::{Millis, NOW, Value, parse_config};
 use crate::{
@@ -53,6 +55,8 @@ pub struct Record {
     pub is_ticking: bool,
     pub streams: BTreeMap<StreamId, Stream>,
     pub calls: Vec<SentCall>,
+    /// Those that are not yet answered.
+    pub reports: Vec<(CallId, Vec<String>)>,
     pub clusters_down: Vec<Cluster>,
     pub metrics: Vec<(String, i64)>,
     pub warnings: Vec<String>,
@@ -113,6 +117,10 @@ impl Host for Mock {
             return None;
         }
         record.last_id += 1;
+        if method == "Report" {
+            record.reports.push((record.last_id, ReportRequest::decode(message).unwrap().actors));
+            return Some(record.last_id);
+        }
         let (id, message) = (record.last_id, WakeRequest::decode(message).unwrap());
         record.calls.push(SentCall {
             id,
@@ -247,6 +255,15 @@ impl Envoy {
         self.record().current = None;
         self.worker.on_answer(call.id, body.as_deref());
         call
+    }
+
+    /// Returns the actors that were in them.
+    pub fn answer_reports(&mut self, stored: bool) -> Vec<String> {
+        let reports = std::mem::take(&mut self.record().reports);
+        for (id, _) in &reports {
+            self.worker.on_answer(*id, Some(&ReportResponse { stored }.encode_to_vec()));
+        }
+        reports.into_iter().flat_map(|(_, actors)| actors).collect()
     }
 
     pub fn pass(&mut self, time: Millis) {

@@ -1,5 +1,6 @@
 //! The decisions' tests. They run natively, and as wasm32 under `wasm-bindgen-test`.
 
+mod activity;
 mod admit;
 mod cache;
 mod config;

@@ -7,11 +7,26 @@ use rouse_proto::{
 use super::*;
 use crate::{
     obstacles::{Obstacles, peek_time},
-    wait::{Answer, Step, Wait},
+    wait::{Answer, Lent, Step, Wait},
 };
 
 fn decode(outcome: Outcome) -> Answer {
     Answer::decode(&WakeResponse { outcome: Some(outcome) }.encode_to_vec())
+}
+
+fn lent(address: &str, valid_until: Millis) -> Lent {
+    Lent { address: address.into(), valid_until, is_managed: false }
+}
+
+#[case]
+fn a_managed_route_that_comes_too_late_is_never_used() {
+    let (mut wait, rng) =
+        (Wait::start(request_holding(9000), NOW).0, &mut fastrand::Rng::with_seed(0));
+    for (now, timeout) in [(3000, 6000), (6000, 3000)] {
+        let route = Answer::Route { address: "a".into(), valid: 0, usable: 2000, waited: false };
+        let step = wait.on_answer(route, NOW + now, &mut Obstacles::default(), rng);
+        assert_eq!(step, Step::Call { timeout });
+    }
 }
 
 #[case]
@@ -38,8 +53,8 @@ fn the_first_lost_call_is_sent_again_at_once_and_the_promise_counts_from_then() 
         Step::Call { timeout: 1500 }
     );
 
-    let route = Answer::Route { address: "a".into(), valid: 300, waited: false };
-    let release = Step::Release { address: "a".into(), valid_until: NOW + 800, is_late: false };
+    let route = Answer::Route { address: "a".into(), valid: 300, usable: 0, waited: false };
+    let release = Step::Release { route: lent("a", NOW + 800), is_late: false };
     assert_eq!(wait.on_answer(route, NOW + 700, &mut Obstacles::default(), rng), release);
 }
 
@@ -47,8 +62,12 @@ fn the_first_lost_call_is_sent_again_at_once_and_the_promise_counts_from_then() 
 fn a_route_that_outlived_its_promise_is_used_only_if_the_next_agrees() {
     let (mut wait, rng) =
         (Wait::start(request_holding(5000), NOW).0, &mut fastrand::Rng::with_seed(0));
-    let route =
-        |address: &str| Answer::Route { address: address.into(), valid: 500, waited: false };
+    let route = |address: &str| Answer::Route {
+        address: address.into(),
+        valid: 500,
+        usable: 0,
+        waited: false,
+    };
     assert_eq!(
         wait.on_answer(route("a"), NOW + 900, &mut Obstacles::default(), rng),
         Step::Call { timeout: 4100 }
@@ -57,7 +76,7 @@ fn a_route_that_outlived_its_promise_is_used_only_if_the_next_agrees() {
         wait.on_answer(route("b"), NOW + 1800, &mut Obstacles::default(), rng),
         Step::Call { timeout: 3200 }
     );
-    let uncached = Step::Release { address: "b".into(), valid_until: 0, is_late: true };
+    let uncached = Step::Release { route: lent("b", 0), is_late: true };
     assert_eq!(wait.on_answer(route("b"), NOW + 2700, &mut Obstacles::default(), rng), uncached);
 }
 

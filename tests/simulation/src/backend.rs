@@ -5,11 +5,14 @@ use std::{future::pending, net::SocketAddr, sync::Arc};
 use async_trait::async_trait;
 use rouse_core::{
     Trace,
-    backend::{Backend, Failure, Fault, Route},
+    backend::{Backend, Failure, Fault, Page, Route, SuspendError},
     ready::{Prober, ReadyCheck},
 };
 use rouse_proto::ActorId;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::{
+    sync::oneshot,
+    time::{Instant, sleep, timeout},
+};
 
 use crate::{
     history::{Answer, FaultKind, HUNG_SPACE, MISSING, RESUME_TIMEOUT, ResumeCall, Time, ms},
@@ -41,7 +44,7 @@ impl SimulatedBackend {
         let (this, actor, asked) = (self.clone(), actor.clone(), self.world().now());
         let work = tokio::spawn(async move {
             this.take_a_thread().await;
-            let found = match this.platform.route(&actor) {
+            let found = match this.platform.look_up(&actor) {
                 _ if this.suffers(FaultKind::LookupErrors) => Err(Failure::unavailable("500")),
                 _ if actor.name().starts_with(MISSING) => Err(Failure::new(Fault::NotFound, "404")),
                 route => Ok(route),
@@ -81,6 +84,34 @@ impl SimulatedBackend {
         sleep(delay).await;
     }
 
+    async fn stop(
+        &self,
+        actor: &ActorId,
+        token: u64,
+        is_abandoned: impl Fn() -> bool,
+    ) -> Result<(), SuspendError> {
+        let (world, platform, called) = (self.world(), &self.platform, self.world().now());
+        sleep(world.hop()).await;
+        self.take_a_thread().await;
+        let luck = if self.suffers(FaultKind::BalkySuspends) { world.roll(0..=3) } else { 4 };
+        if luck < 2 {
+            sleep(ms(world.roll(0..=7000))).await;
+        }
+        let is_busy = luck == 0 || luck == 2;
+        if !platform.accepts(actor, token) || is_busy {
+            return Err(SuspendError::Busy("409".into()));
+        }
+        platform.begin_stop(actor, called);
+        let end = Instant::now() + ms(world.roll(0..=world.limits.stopping.longest));
+        while Instant::now() < end && platform.is_stopping(actor) {
+            sleep(ms(10)).await;
+        }
+        if !(is_abandoned() && world.limits.stopping.needs_its_caller) {
+            platform.end_stop(actor);
+        }
+        if luck == 3 { Err(SuspendError::Unknown("500".into())) } else { Ok(()) }
+    }
+
     fn as_read(&self, route: Route, asked: Instant) -> Route {
         let is_sabotaged = self.world().sabotage == Some(Sabotage::LapsedRoute);
         if is_sabotaged && !route.ttl.is_zero() {
@@ -108,11 +139,17 @@ impl Backend for SimulatedBackend {
         let (this, actor) = (self.clone(), actor.clone());
         let time = world.roll(0..=world.limits.longest_resume);
         let restore = tokio::spawn(async move {
-            if this.platform.is_locked(&actor) {
+            let (platform, limits) = (&this.platform, this.world().limits);
+            let is_stale = limits.idle.is_some() && !platform.accepts(&actor, token);
+            let is_in_the_way = limits.stopping.refuses_resumes && platform.is_stopping(&actor);
+            if platform.is_locked(&actor) || is_stale || is_in_the_way {
                 sleep(this.world().hop()).await;
                 return Err(Failure::new(Fault::Locked, "locked"));
             }
             sleep(ms(time)).await;
+            while platform.is_stopping(&actor) {
+                sleep(ms(10)).await;
+            }
             let route = this.platform.start(&actor);
             this.send_back(&actor, started, Some(route)).await;
             Ok(route)
@@ -124,6 +161,22 @@ impl Backend for SimulatedBackend {
         let result = restore.await.expect("the restore ends");
         call.succeeded = Some(result.is_ok());
         result.map(|route| self.as_read(route, asked))
+    }
+
+    async fn suspend(&self, actor: &ActorId, token: u64) -> Result<(), SuspendError> {
+        let (this, actor, (sender, reply)) = (self.clone(), actor.clone(), oneshot::channel());
+        tokio::spawn(async move {
+            let result = this.stop(&actor, token, || sender.is_closed()).await;
+            sleep(this.world().hop()).await;
+            sender.send(result)
+        });
+        reply.await.expect("the stop ends")
+    }
+
+    async fn list(&self, _: Option<&str>) -> Result<Option<Page>, Failure> {
+        sleep(self.world().hop()).await;
+        let page = Page { actors: self.platform.running(), cursor: None };
+        Ok(self.world().limits.has_list.then_some(page))
     }
 }
 

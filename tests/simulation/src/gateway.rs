@@ -36,6 +36,20 @@ impl Client {
     }
 }
 
+pub fn wake(actor: ActorId, mode: Mode, deadline: Instant) -> Wake {
+    Wake {
+        actor,
+        mode,
+        deadline,
+        failed_address: None,
+        unreplayable: false,
+        forget_failures: false,
+        reports_use: true,
+        host: None,
+        trace: Default::default(),
+    }
+}
+
 pub struct Gateway {
     pub deployment: Deployment,
     cache: Mutex<BTreeMap<ActorId, (SocketAddr, Instant)>>,
@@ -53,16 +67,7 @@ impl Gateway {
         let (mode, hold) = if hold == 0 { (Mode::Nudge, LOOKUP_ONLY) } else { (Mode::Wait, hold) };
         let (arrived, deadline) = (world.now(), Instant::now() + ms(hold));
         let leaves = Instant::now() + ms(patience.min(hold + 1));
-        let mut wake = Wake {
-            actor: actor.clone(),
-            mode,
-            deadline,
-            failed_address: None,
-            unreplayable: false,
-            forget_failures: false,
-            host: None,
-            trace: Default::default(),
-        };
+        let mut wake = wake(actor.clone(), mode, deadline);
 
         let (mut outcome, mut served_by) = (self.cached(&actor), None);
         loop {
@@ -96,10 +101,15 @@ impl Gateway {
     fn cached(&self, actor: &ActorId) -> Option<Outcome> {
         let (address, until) = *self.cache.lock().get(actor)?;
         let valid = until - Instant::now();
-        (!valid.is_zero()).then_some(Outcome::Route { address, valid, waited: false })
+        (!valid.is_zero()).then_some(Outcome::Route { address, valid, usable: None, waited: false })
     }
 
-    async fn call(&self, replica: &Replica, mut wake: Wake, leaves: Instant) -> Option<Outcome> {
+    pub async fn call(
+        &self,
+        replica: &Replica,
+        mut wake: Wake,
+        leaves: Instant,
+    ) -> Option<Outcome> {
         let (world, Replica { life, coordinator }) = (&self.deployment.world, replica.clone());
         let (actor, mode, deadline) = (wake.actor.clone(), wake.mode, wake.deadline);
         wake.deadline = self.deadline_given(life.id, &actor, deadline);

@@ -12,6 +12,7 @@ pub type LifeId = usize;
 
 /// Above the longest resume with the latest reply.
 pub const RESUME_TIMEOUT: Time = 6000;
+pub const SUSPEND_TIMEOUT: Time = 8000;
 pub const HEALTHY_SPACE: &str = "healthy";
 /// Its lookups are never answered.
 pub const HUNG_SPACE: &str = "hung";
@@ -31,6 +32,8 @@ pub enum Story {
     ThreeTimesCapacity,
     NameFlood,
     HungSpace,
+    /// Rouse puts the actors to sleep, among faults of every kind.
+    Sleep,
 }
 
 impl Story {
@@ -49,6 +52,21 @@ pub struct Limits {
     pub lookup_time: Time,
     /// Room for only a few waiters and one resume at a time.
     pub cramped: bool,
+    /// Set if Rouse puts actors to sleep.
+    pub idle: Option<Time>,
+    pub stopping: Stopping,
+    pub has_list: bool,
+}
+
+/// How a platform behaves once a stop has begun.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Stopping {
+    pub longest: Time,
+    pub is_still_found: bool,
+    /// Otherwise a resume waits for the end.
+    pub refuses_resumes: bool,
+    /// A stop whose caller has gone stalls until the call is repeated.
+    pub needs_its_caller: bool,
 }
 
 impl Default for Limits {
@@ -62,6 +80,9 @@ impl Default for Limits {
             lookup_threads: 1000,
             lookup_time: 0,
             cramped: false,
+            idle: None,
+            stopping: Stopping::default(),
+            has_list: false,
         }
     }
 }
@@ -88,6 +109,12 @@ pub enum FaultKind {
     HangingResumes,
     /// One of those, for as long as it may last.
     HungCall,
+    /// No report gets through.
+    LostReports,
+    /// An Envoy worker ends, with all its streams.
+    WorkerKilled,
+    /// Suspends are answered with "busy" or with an error, some after a long time.
+    BalkySuspends,
 }
 
 impl FaultKind {
@@ -158,6 +185,22 @@ impl Run {
     }
 }
 
+/// From when a request was sent to an actor until its stream ended.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Use {
+    pub actor: ActorId,
+    pub span: Span,
+    pub is_passive: bool,
+}
+
+/// While an actor was half stopped. It took connections, and served none to the end.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Stop {
+    pub actor: ActorId,
+    pub span: Span,
+    pub called: Time,
+}
+
 /// An address that the backend gave a replica. It was true when it was made.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Answer {
@@ -197,6 +240,11 @@ pub struct History {
     pub backlog: Backlog,
     pub tokens: Vec<(ActorId, u64, Time)>,
     pub thefts: Vec<Theft>,
+    pub uses: Vec<Use>,
+    pub stops: Vec<Stop>,
+    /// By `rouse sleep`.
+    pub asked_sleeps: Vec<(ActorId, Span)>,
+    pub outside_starts: Vec<(ActorId, Time)>,
     /// Waiters, flights, calls and leases that were left when all was over.
     pub leftovers: usize,
 }

@@ -19,7 +19,7 @@ const LOOKUP_TIME: Time = 8;
 /// How long a request that joins a flight may wait for the flight to look again.
 const PROMPTED_LOOK: Time = 110;
 /// For a fault's timeouts, late messages and backoff to run out.
-const AFTERMATH: Time = 3000;
+pub const AFTERMATH: Time = 3000;
 /// The most lookups that one replica may leave with a backend that has four threads.
 const BACKLOG_PER_REPLICA: usize = 160;
 
@@ -35,9 +35,9 @@ impl fmt::Display for Violation {
     }
 }
 
-type Verdict = Result<(), Violation>;
+pub type Verdict = Result<(), Violation>;
 
-fn require(invariant: u8, holds: bool, what: &str, evidence: impl Debug) -> Verdict {
+pub fn require(invariant: u8, holds: bool, what: &str, evidence: impl Debug) -> Verdict {
     if holds { Ok(()) } else { Err(Violation { invariant, what: format!("{what}: {evidence:?}") }) }
 }
 
@@ -55,6 +55,7 @@ pub fn check(history: &History) -> Verdict {
     }
     match history.limits.story {
         Story::Faults => check_faults(history)?,
+        Story::Sleep => crate::sleep::check(history)?,
         Story::Pause | Story::ThreeTimesCapacity => overload_is_not_made_worse(history)?,
         Story::NameFlood | Story::HungSpace => the_healthy_tenant_does_not_notice(history)?,
     }
@@ -111,16 +112,20 @@ fn the_healthy_tenant_does_not_notice(history: &History) -> Verdict {
     require(10, is_unharmed, "a healthy tenant was slowed or failed", (median, times.last()))
 }
 
-fn overlap(a: &Span, b: &Span) -> bool {
+pub fn overlap(a: &Span, b: &Span) -> bool {
     a.start() <= b.end() && b.start() <= a.end()
 }
 
-fn reaching_back(span: &Span, time: Time) -> Span {
+pub fn reaching_back(span: &Span, time: Time) -> Span {
     span.start().saturating_sub(time)..=*span.end()
 }
 
 impl History {
-    fn any_fault(&self, span: &Span, counts: impl Fn(FaultKind, Option<LifeId>) -> bool) -> bool {
+    pub fn any_fault(
+        &self,
+        span: &Span,
+        counts: impl Fn(FaultKind, Option<LifeId>) -> bool,
+    ) -> bool {
         self.faults.iter().any(|fault| overlap(&fault.span, span) && counts(fault.kind, fault.life))
     }
 
@@ -240,7 +245,7 @@ fn waiters_are_pushed(history: &History) -> Verdict {
 }
 
 fn route_is_current(history: &History, call: &WakeCall) -> Verdict {
-    let Some(Outcome::Route { address, valid, .. }) = call.outcome else { return Ok(()) };
+    let Some(Outcome::Route { address, valid, usable, .. }) = call.outcome else { return Ok(()) };
     let (ttl, start, end) = (history.limits.route_ttl, *call.span.start(), *call.span.end());
     let is_its = |answer: &&Answer| {
         (answer.life, &answer.actor, answer.address) == (call.life, &call.actor, address)
@@ -256,7 +261,12 @@ fn route_is_current(history: &History, call: &WakeCall) -> Verdict {
     let is_confirmed = |answer: &Answer| {
         ttl == 0 || history.answers.iter().filter(is_its).any(|first| first.came <= answer.asked)
     };
-    let is_current = answers.any(|answer| answer.asked >= start && is_confirmed(answer));
+    // A managed actor's route may be within its promise, and still not be for caching.
+    let is_promised = |answer: &Answer| {
+        usable.is_some() && (end <= answer.made + ttl || history.was_down(call.life, &call.span))
+    };
+    let is_current = answers
+        .any(|answer| is_promised(answer) || (answer.asked >= start && is_confirmed(answer)));
     require(6, is_current, "a route with no promise was old or unconfirmed", call)
 }
 

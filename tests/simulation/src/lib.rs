@@ -1,6 +1,9 @@
 //! The real core on virtual time, among simulated replicas, networks and faults. One seed decides
 //! everything, so a failure can be run again.
 
+#[allow(dead_code, reason = "replays are not simulated")]
+#[path = "../../../filter/src/activity.rs"]
+mod activity;
 mod backend;
 mod gateway;
 mod history;
@@ -11,6 +14,7 @@ mod platform;
 mod replica;
 mod scenario;
 mod server;
+mod sleep;
 mod store;
 mod world;
 
@@ -23,6 +27,9 @@ pub use self::{
 
 /// One seed in this many is a story of overload, which takes far longer to run.
 const OVERLOAD_EVERY: u64 = 40;
+const SLEEP_EVERY: u64 = 3;
+
+type Millis = history::Time;
 
 pub fn run(seed: u64, sabotage: Option<Sabotage>) -> History {
     let mut runtime = tokio::runtime::Builder::new_current_thread();
@@ -30,6 +37,8 @@ pub fn run(seed: u64, sabotage: Option<Sabotage>) -> History {
     if seed.is_multiple_of(OVERLOAD_EVERY) {
         let story = Story::OVERLOADS[(seed / OVERLOAD_EVERY) as usize % Story::OVERLOADS.len()];
         runtime.block_on(overload::play(seed, story, sabotage))
+    } else if seed.is_multiple_of(SLEEP_EVERY) {
+        runtime.block_on(sleep::play(seed, sabotage.filter(|sabotage| sabotage.is_of_sleep())))
     } else {
         runtime.block_on(scenario::play(seed, sabotage))
     }

@@ -1,13 +1,14 @@
 //! A platform whose actors exist only in the history.
 
-use std::{net::SocketAddr, sync::Arc};
+use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
 
+use parking_lot::Mutex;
 use rouse_core::backend::Route;
 use rouse_proto::ActorId;
 use tokio::sync::Semaphore;
 
 use crate::{
-    history::{Run, Time, ms},
+    history::{Run, Stop, Time, ms},
     world::World,
 };
 
@@ -15,17 +16,60 @@ pub struct Platform {
     pub world: Arc<World>,
     /// A lookup takes one, in order of arrival, whether or not its caller still waits.
     pub threads: Semaphore,
+    tokens: Mutex<BTreeMap<ActorId, u64>>,
 }
 
 impl Platform {
     pub fn new(world: Arc<World>) -> Arc<Self> {
-        Arc::new(Self { threads: Semaphore::new(world.limits.lookup_threads), world })
+        let threads = Semaphore::new(world.limits.lookup_threads);
+        Arc::new(Self { threads, world, tokens: Mutex::default() })
     }
 
     pub fn route(&self, actor: &ActorId) -> Option<Route> {
         let history = self.world.history();
         let run = history.runs.iter().find(|run| run.actor == *actor && run.is_going_on());
-        run.map(|run| Route { address: run.address, ttl: ms(self.world.limits.route_ttl) })
+        let ttl = ms(self.world.limits.route_ttl);
+        run.map(|run| Route { address: run.address, ttl, idle: None })
+    }
+
+    pub fn look_up(&self, actor: &ActorId) -> Option<Route> {
+        let is_hidden = self.is_stopping(actor) && !self.world.limits.stopping.is_still_found;
+        self.route(actor).filter(|_| !is_hidden)
+    }
+
+    pub fn running(&self) -> Vec<ActorId> {
+        let history = self.world.history();
+        history.runs.iter().filter(|run| run.is_going_on()).map(|run| run.actor.clone()).collect()
+    }
+
+    /// Whether no call has come with a higher token.
+    pub fn accepts(&self, actor: &ActorId, token: u64) -> bool {
+        let mut tokens = self.tokens.lock();
+        let highest = tokens.entry(actor.clone()).or_default();
+        *highest = token.max(*highest);
+        *highest == token
+    }
+
+    pub fn is_stopping(&self, actor: &ActorId) -> bool {
+        let history = self.world.history();
+        history.stops.iter().any(|stop| stop.actor == *actor && *stop.span.end() == Time::MAX)
+    }
+
+    pub fn begin_stop(&self, actor: &ActorId, called: Time) {
+        if self.route(actor).is_some() && !self.is_stopping(actor) {
+            let span = self.world.now()..=Time::MAX;
+            self.world.history().stops.push(Stop { actor: actor.clone(), span, called });
+        }
+    }
+
+    pub fn end_stop(&self, actor: &ActorId) {
+        if self.is_stopping(actor) {
+            self.suspend(actor);
+            let now = self.world.now();
+            for stop in self.world.history().stops.iter_mut().filter(|stop| stop.actor == *actor) {
+                stop.span = *stop.span.start()..=now.min(*stop.span.end());
+            }
+        }
     }
 
     pub fn tenant(&self, address: SocketAddr) -> Option<ActorId> {
@@ -47,7 +91,7 @@ impl Platform {
             let freed = runs.iter().filter(|run| is_over(run)).map(|run| run.address).find(is_free);
             let address = freed.unwrap_or(([127, 0, 0, 1], 1 + runs.len() as u16).into());
             runs.push(Run { actor: actor.clone(), address, span: now..=Time::MAX });
-            Route { address, ttl: ms(ttl) }
+            Route { address, ttl: ms(ttl), idle: None }
         })
     }
 

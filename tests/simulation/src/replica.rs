@@ -12,7 +12,7 @@ use rouse_core::{
 
 use crate::{
     backend::SimulatedBackend,
-    history::{History, RESUME_TIMEOUT, ms},
+    history::{History, RESUME_TIMEOUT, SUSPEND_TIMEOUT, ms},
     life::Life,
     platform::Platform,
     server::Host,
@@ -51,12 +51,15 @@ impl Deployment {
             lookup_timeout: ms(2000),
             max_waiters: waiters,
             max_concurrent_resumes: resumes,
+            max_concurrent_suspends: 64,
             max_concurrent_checks: 1024,
             defaults: Policy {
                 ready_check: ReadyCheck::Tcp,
                 resume_timeout: ms(RESUME_TIMEOUT),
                 on_store_loss: OnStoreLoss::Wait,
                 max_waiters: waiters,
+                idle: world.limits.idle.map(Into::into),
+                suspend_timeout: ms(SUSPEND_TIMEOUT),
             },
             actors: Default::default(),
         };
@@ -68,6 +71,8 @@ impl Deployment {
             backend: backend.clone(),
             prober: backend,
             store: Arc::new(link.clone()),
+            records: Arc::new(link.clone()),
+            history: None,
             observer: Arc::new(()),
             spawn: Arc::new(move |task| owner.spawn(task)),
             seed: world.roll(0..=u64::MAX),
@@ -75,6 +80,7 @@ impl Deployment {
         let link = Link { for_reclaim: true, ..link };
         life.spawn(async move { reclaim_dead_leases(&link, &()).await });
         let coordinator = Coordinator::new(config, surroundings);
+        coordinator.start_sweeping();
         self.replicas.lock().push(Replica { life, coordinator });
     }
 
@@ -88,10 +94,16 @@ impl Deployment {
         Some(healthy.swap_remove(self.world.roll(0..=last as u64) as usize))
     }
 
+    /// Frozen ones too, since a health check takes time to notice.
+    pub fn living_replicas(&self) -> Vec<Replica> {
+        let mut replicas = self.replicas.lock().clone();
+        replicas.retain(|replica| !replica.life.dead.is_cancelled());
+        replicas
+    }
+
     pub fn finish(&self) -> History {
-        let replicas = self.replicas.lock();
-        let living = replicas.iter().filter(|replica| !replica.life.dead.is_cancelled());
-        let busy = living.map(|Replica { coordinator, .. }| {
+        let living = self.living_replicas();
+        let busy = living.iter().map(|Replica { coordinator, .. }| {
             let load = coordinator.load();
             let calls = [load.lookups, load.resumes].map(|usage| usage.under_way + usage.queued);
             coordinator.waiters() + coordinator.flights().len() + calls.iter().sum::<usize>()

@@ -15,7 +15,7 @@ use crate::{
 const BUSY_TIME: Time = 12_000;
 const LONGEST_HOLD: Time = 12_000;
 
-const FAULTS: [FaultKind; 12] = [
+pub const FAULTS: [FaultKind; 12] = [
     FaultKind::Crash,
     FaultKind::Drain,
     FaultKind::Freeze,
@@ -72,7 +72,7 @@ pub async fn play(seed: u64, sabotage: Option<Sabotage>) -> History {
     gateway.deployment.finish()
 }
 
-async fn inflict(gateway: Arc<Gateway>, kind: FaultKind) {
+pub async fn inflict(gateway: Arc<Gateway>, kind: FaultKind) {
     use FaultKind::{BackendPause, Eviction, LateReplies, LookupErrors, Reset, StoreRestart};
     let deployment @ Deployment { world, store, .. } = &gateway.deployment;
     let Some(Replica { life, coordinator }) = deployment.pick_replica() else { return };

@@ -8,7 +8,10 @@ use std::{
 
 use futures_util::FutureExt;
 use parking_lot::Mutex;
-use rouse_core::lease::{Claim, LeaseStore, StoreResult, memory::MemoryStore};
+use rouse_core::{
+    lease::{Claim, LeaseStore, StoreResult, memory::MemoryStore},
+    sleep::MemoryRecords,
+};
 use rouse_proto::ActorId;
 use tokio_util::sync::CancellationToken;
 
@@ -37,7 +40,8 @@ impl Host {
 
 /// One run of the server. Beside the store, it keeps its own account of who holds what.
 pub struct Server {
-    pub store: MemoryStore,
+    pub store: Arc<MemoryStore>,
+    pub records: MemoryRecords,
     pub holders: Mutex<BTreeMap<ActorId, Claim>>,
     pub connected_owners: Mutex<BTreeSet<String>>,
     pub connections: Mutex<BTreeMap<LifeId, CancellationToken>>,
@@ -45,9 +49,10 @@ pub struct Server {
 
 impl Server {
     fn start(uptime: Duration) -> Arc<Self> {
-        let store = MemoryStore::starting_at(Duration::from_secs(1_798_000_000) + uptime);
+        let store = Arc::new(MemoryStore::starting_at(Duration::from_secs(1_798_000_000) + uptime));
+        let records = MemoryRecords::beside(store.clone());
         let (holders, connected_owners, connections) = Default::default();
-        Arc::new(Self { store, holders, connected_owners, connections })
+        Arc::new(Self { store, records, holders, connected_owners, connections })
     }
 
     /// With no life, every replica's.

@@ -47,7 +47,7 @@ impl Link {
     }
 
     /// A message that has been sent arrives even if its sender gives up or dies.
-    async fn ask<T: Send + 'static>(
+    pub async fn ask<T: Send + 'static>(
         &self,
         operation: impl FnOnce(&Arc<Server>, &Self) -> T + Send + 'static,
     ) -> StoreResult<T> {

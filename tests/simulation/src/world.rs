@@ -20,6 +20,21 @@ pub enum Sabotage {
     UngatedRetries,
     /// A promise counts from when its reply arrives
     LapsedRoute,
+    /// A route is handed out, and the record does not say so
+    NoFence,
+    /// A drain is committed whatever has happened since it began
+    UncheckedCommit,
+    /// An actor with no record is taken to have been idle for ever
+    MissingIsIdle,
+    /// Whoever takes over from a suspend trusts a lookup that finds the actor
+    RouteToHalfStopped,
+}
+
+impl Sabotage {
+    pub fn is_of_sleep(self) -> bool {
+        use Sabotage::{MissingIsIdle, NoFence, RouteToHalfStopped, UncheckedCommit};
+        matches!(self, NoFence | UncheckedCommit | MissingIsIdle | RouteToHalfStopped)
+    }
 }
 
 pub struct World {

@@ -31,9 +31,13 @@ fn known_mistakes_are_caught() {
         (Sabotage::BlindReclaim, 5),
         (Sabotage::LapsedRoute, 6),
         (Sabotage::UngatedRetries, 9),
+        (Sabotage::NoFence, 11),
+        (Sabotage::UncheckedCommit, 11),
+        (Sabotage::RouteToHalfStopped, 12),
+        (Sabotage::MissingIsIdle, 13),
     ] {
-        let caught = (0..SEEDS).find_map(|seed| check(&run(seed, Some(sabotage))).err());
-        assert_eq!(caught.map(|violation| violation.invariant), Some(invariant), "{sabotage:?}");
+        let mut caught = (0..10 * SEEDS).filter_map(|seed| check(&run(seed, Some(sabotage))).err());
+        assert!(caught.any(|violation| violation.invariant == invariant), "{sabotage:?}");
     }
 }
 

@@ -8,7 +8,7 @@ use rouse_tests::{
     platform::Reply,
     ports::Port,
     process::{Process, in_repository, tool},
-    stack::Stack,
+    stack::Plan,
     wait::{ms, until},
 };
 use serde_json::{Value, json};
@@ -45,7 +45,8 @@ fn selectors(query: &str) -> Vec<String> {
 
 #[tokio::test]
 async fn every_query_parses_and_finds_its_series() {
-    let (stack, port, folder) = (Stack::start().await, Port::free(), tempfile::tempdir().unwrap());
+    let stack = Plan { serve: &["--idle=10m"], ..Plan::default() }.start().await;
+    let (port, folder) = (Port::free(), tempfile::tempdir().unwrap());
     let mut config: Value =
         serde_norway::from_str(include_str!("../../../deploy/prometheus/prometheus.yaml")).unwrap();
     config["global"] = json!({"scrape_interval": "200ms", "scrape_timeout": "200ms"});

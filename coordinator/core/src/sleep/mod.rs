@@ -22,5 +22,6 @@ pub use self::{
     fence::Pass,
     memory::MemoryRecords,
     record::*,
+    rules::apply,
     suspender::{Kept, Slept, SuspendOutcome},
 };

@@ -7,6 +7,7 @@ mod soak;
 use std::{process::ExitCode, time::Duration};
 
 use clap::{Parser, ValueEnum};
+use soak::Sleeper;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Part {
@@ -14,8 +15,10 @@ enum Part {
     Costs,
     /// A backend that is paused or flooded, and bad tenants
     Overload,
-    /// Seeded faults under load
+    /// Seeded faults under load, while Rouse puts to sleep actors that know nothing of 421
     Soak,
+    /// The same, while the platform suspends and moves its actors unasked
+    Moves,
 }
 
 #[derive(Parser)]
@@ -25,7 +28,7 @@ struct Flags {
     /// Decides the faults and the load [default: a random one]
     #[arg(long)]
     seed: Option<u64>,
-    /// The length of the run under load
+    /// The length of each run under load
     #[arg(long, default_value = "10m", value_parser = humantime::parse_duration)]
     duration: Duration,
     /// How often each fault is timed; 0 leaves that out
@@ -47,8 +50,10 @@ async fn main() -> ExitCode {
     if wants(Part::Overload) {
         problems += overload::measure().await;
     }
-    if wants(Part::Soak) {
-        problems += soak::run(flags.duration, &mut rng).await;
+    for (part, sleeper) in [(Part::Soak, Sleeper::Rouse), (Part::Moves, Sleeper::Platform)] {
+        if wants(part) {
+            problems += soak::run(sleeper, flags.duration, &mut rng).await;
+        }
     }
     if problems == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

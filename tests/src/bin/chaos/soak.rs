@@ -17,13 +17,33 @@ use tokio::{
     time::{Instant, interval, sleep},
 };
 
-const ACTORS: usize = 200;
 /// These get half of the requests.
 const BUSY_ACTORS: usize = 10;
 const REQUEST_GAP: Duration = ms(5);
 const CHANGE_GAP: Duration = ms(50);
 /// How long after a fault a lease may still be lost to it.
 const AFTERMATH: Duration = ms(1000);
+
+/// For an adoption, a sweep and the last backoff.
+const TIME_TO_SLEEP: Duration = Duration::from_secs(60);
+
+/// Who puts actors to sleep.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Sleeper {
+    Rouse,
+    Platform,
+}
+
+impl Sleeper {
+    fn actors(self) -> usize {
+        if self == Self::Rouse { 600 } else { 200 }
+    }
+
+    fn pick_actor(self, rng: &mut fastrand::Rng) -> String {
+        let among = if rng.bool() { BUSY_ACTORS } else { self.actors() };
+        actor(rng.usize(..among))
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Fault {
@@ -36,6 +56,8 @@ enum Fault {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Finding {
     Failed,
+    Cut,
+    LeftAwake,
     Misrouted,
     ActedOnTwice,
     TokenOutOfOrder,
@@ -49,30 +71,35 @@ fn actor(number: usize) -> String {
     format!("soak/n{number}")
 }
 
-fn pick_actor(rng: &mut fastrand::Rng) -> String {
-    let among = if rng.bool() { BUSY_ACTORS } else { ACTORS };
-    actor(rng.usize(..among))
-}
-
 /// Returns how many things went wrong.
-pub async fn run(duration: Duration, rng: &mut fastrand::Rng) -> usize {
+pub async fn run(sleeper: Sleeper, duration: Duration, rng: &mut fastrand::Rng) -> usize {
+    let (is_managed, actors) = (sleeper == Sleeper::Rouse, (0..sleeper.actors()).map(actor));
+    let serve: &[_] = if is_managed { &["--idle=2s"] } else { &[] };
     let Stack { envoy, mut replicas, mut valkey, platform } =
-        Plan { replicas: 3, envoy_workers: 2, ..Plan::default() }.start().await;
-    for number in 0..ACTORS {
-        let resume_time = ms(rng.u64(10..800));
-        platform.script(&actor(number), |script| {
-            (script.route_ttl_ms, script.resume_time) = (3000, resume_time)
+        Plan { replicas: 3, serve, envoy_workers: 2, ..Plan::default() }.start().await;
+    for actor in actors.clone() {
+        let (resume_time, stop_time) = (ms(rng.u64(10..800)), ms(rng.u64(10..800)));
+        platform.script(&actor, |script| {
+            (script.route_ttl_ms, script.resume_time) = (3000, resume_time);
+            (script.is_unguarded, script.stop_time) = (is_managed, stop_time);
+            script.tells_of_stops = true;
         });
     }
 
     let end = Instant::now() + duration;
     let ((requests, mut findings), changes, faults) = tokio::join!(
-        send_requests(&envoy, &platform, end, rng.fork()),
-        suspend_and_move(&platform, end, rng.fork()),
+        send_requests(sleeper, &envoy, &platform, end, rng.fork()),
+        suspend_and_move(sleeper, &platform, end, rng.fork()),
         inflict_faults(&mut replicas, &mut valkey, end, rng.fork()),
     );
+    let sleeps: usize = actors.clone().map(|actor| platform.stops(&actor).len()).sum();
+    let awake = || actors.clone().filter(|actor| is_managed && platform.host(actor).is_some());
+    while awake().next().is_some() && end.elapsed() < TIME_TO_SLEEP {
+        sleep(ms(100)).await;
+    }
+    findings.extend(awake().map(|actor| (Finding::LeftAwake, actor)));
     let mut resumes = 0;
-    for actor in (0..ACTORS).map(actor) {
+    for actor in actors {
         let calls = platform.resumes(&actor);
         resumes += calls.len();
         findings.extend(check_resumes(&actor, &calls, &faults));
@@ -82,11 +109,18 @@ pub async fn run(duration: Duration, rng: &mut fastrand::Rng) -> usize {
     faults.iter().for_each(|(fault, _)| *fault_counts.entry(fault).or_default() += 1);
     let cached = envoy.stat("wasmcustom.rouse.filter.requests.cached").await;
     let replays = envoy.stat("wasmcustom.rouse.filter.replays").await;
-    println!("\nIn {}: faults {fault_counts:?}", humantime::format_duration(duration));
+    println!(
+        "\nSleep by {sleeper:?}, for {}: faults {fault_counts:?}",
+        humantime::format_duration(duration)
+    );
     println!("{requests} requests, {cached} from the cache, {replays} replays");
-    println!("{changes} suspends and moves, {resumes} resume calls");
+    println!(
+        "{sleeps} sleeps by Rouse, {changes} suspends and moves by the platform, {resumes} resume calls"
+    );
     use Finding::*;
-    for kind in [Failed, Misrouted, ActedOnTwice, TokenOutOfOrder, OverlapWithNoFault] {
+    for kind in
+        [Failed, Cut, Misrouted, ActedOnTwice, TokenOutOfOrder, OverlapWithNoFault, LeftAwake]
+    {
         let found: Vec<_> = findings.iter().filter(|(finding, _)| *finding == kind).collect();
         println!("{kind:?}: {}", found.len());
         found.iter().take(5).for_each(|(_, detail)| println!("  {detail}"));
@@ -95,6 +129,7 @@ pub async fn run(duration: Duration, rng: &mut fastrand::Rng) -> usize {
 }
 
 async fn send_requests(
+    sleeper: Sleeper,
     envoy: &Envoy,
     platform: &Arc<Platform>,
     end: Instant,
@@ -104,10 +139,14 @@ async fn send_requests(
     let (mut ticks, mut calls, mut sent, mut findings) =
         (interval(REQUEST_GAP), JoinSet::new(), 0, Vec::new());
     while ticks.tick().await < end {
-        let actor = pick_actor(&mut rng);
+        let actor = sleeper.pick_actor(&mut rng);
         let body = vec![rng.u8(..); [0, 100, 50_000][rng.usize(..3)]];
         let call = if rng.bool() { envoy.get(&actor) } else { envoy.get(&actor).over(&http2) };
-        calls.spawn(check_request(call, actor, sent.to_string(), body, platform.clone()));
+        if sleeper == Sleeper::Rouse && rng.u8(..100) == 0 {
+            calls.spawn(check_stream(call, actor, rng.usize(1..15)));
+        } else {
+            calls.spawn(check_request(call, actor, sent.to_string(), body, platform.clone()));
+        }
         sent += 1;
         while let Some(finished) = calls.try_join_next() {
             findings.extend(finished.expect("no check panics"));
@@ -115,6 +154,16 @@ async fn send_requests(
     }
     findings.extend(calls.join_all().await.into_iter().flatten());
     (sent, findings)
+}
+
+async fn check_stream(call: Call, actor: String, seconds: usize) -> Option<(Finding, String)> {
+    let reply = call.path(&format!("/events/{seconds}/1000")).try_send().await;
+    let finding = match &reply {
+        Ok(reply) if reply.text().matches("data:").count() == seconds => return None,
+        Ok(reply) if reply.status != 200 => Finding::Failed,
+        _ => Finding::Cut,
+    };
+    Some((finding, format!("a stream from {actor}: {reply:?}")))
 }
 
 async fn check_request(
@@ -142,10 +191,15 @@ async fn check_request(
     Some((finding, format!("{actor}, acted on by {acts:?}: {reply:?}")))
 }
 
-async fn suspend_and_move(platform: &Platform, end: Instant, mut rng: fastrand::Rng) -> usize {
+async fn suspend_and_move(
+    sleeper: Sleeper,
+    platform: &Platform,
+    end: Instant,
+    mut rng: fastrand::Rng,
+) -> usize {
     let (mut ticks, mut changes) = (interval(CHANGE_GAP), 0);
-    while ticks.tick().await < end {
-        let pair = [pick_actor(&mut rng), actor(rng.usize(..ACTORS))];
+    while sleeper == Sleeper::Platform && ticks.tick().await < end {
+        let pair = [sleeper.pick_actor(&mut rng), actor(rng.usize(..sleeper.actors()))];
         let running: Vec<_> = pair.iter().filter(|actor| platform.host(actor).is_some()).collect();
         running.iter().for_each(|actor| platform.vacate(actor));
         changes += running.len();

@@ -1,5 +1,7 @@
 //! A scripted platform behind the HTTP backend API. It keeps a record of every call.
 
+mod stops;
+
 use std::{
     collections::HashMap, convert::Infallible, future::pending, net::SocketAddr, sync::Arc,
     time::Duration,
@@ -57,6 +59,14 @@ pub struct Script {
     pub listen_delay: Duration,
     /// Above zero, hosts keep the promise by turning other actors' requests away.
     pub route_ttl_ms: u64,
+    /// Hosts know nothing of 421, and keep the promise only by closing.
+    pub is_unguarded: bool,
+    pub suspend: Reply,
+    /// Meanwhile the actor answers every request with a 500.
+    pub stop_time: Duration,
+    /// Lookups answer null once a stop has begun, as the API asks.
+    pub tells_of_stops: bool,
+    pub idle_ms: Option<u64>,
 }
 
 #[derive(Clone, Debug)]
@@ -76,6 +86,10 @@ struct Actor {
     host: Option<Arc<Host>>,
     lookups: usize,
     resumes: Vec<ResumeCall>,
+    suspend_tokens: Vec<u64>,
+    /// When each began.
+    stops: Vec<Instant>,
+    is_stopping: bool,
 }
 
 #[derive(Default)]
@@ -89,6 +103,9 @@ struct State {
     vacant_hosts: Vec<Arc<Host>>,
     host_tls: Option<Tls>,
     tls: Option<Tls>,
+    has_no_list: bool,
+    stops_under_way: usize,
+    most_stops_at_once: usize,
 }
 
 pub struct Platform {
@@ -190,7 +207,8 @@ impl Platform {
             return host.clone();
         }
         let host = state.vacant_hosts.pop().unwrap_or_else(|| {
-            let guard = if script.route_ttl_ms > 0 { Guard::Rouse } else { Guard::None };
+            let is_guarded = script.route_ttl_ms > 0 && !script.is_unguarded;
+            let guard = if is_guarded { Guard::Rouse } else { Guard::None };
             let port = Port::free();
             let host = Host::new(port.address, guard, self.acts.clone(), state.host_tls.clone());
             state.hosts.push((port, host.clone()));
@@ -250,9 +268,12 @@ impl Platform {
         })
     }
 
-    async fn answer(&self, request: Request<Body>) -> Answer {
+    async fn answer(self: Arc<Self>, request: Request<Body>) -> Answer {
         let (head, body) = request.into_parts();
         let body: Value = serde_json::from_slice(&body.collect().await.ok()?.to_bytes()).ok()?;
+        if head.uri.path() == "/list" {
+            return self.list(body["cursor"].as_str());
+        }
         let actor = body["actor"].as_str()?;
         let capacity = self.state.lock().capacity.clone();
         if let Some(capacity) = capacity {
@@ -266,11 +287,17 @@ impl Platform {
                 sleep(time).await;
             }
             let refusal = self.scripted(actor, |script| script.lookup).await;
-            return refusal.or_else(|| self.route(actor, self.host(actor)));
+            let is_hidden =
+                self.script_of(actor).tells_of_stops && self.with(actor, |a| a.is_stopping);
+            return refusal.or_else(|| self.route(actor, self.host(actor).filter(|_| !is_hidden)));
         }
 
+        let token = body["fencing_token"].as_str()?.parse().ok()?;
+        if head.uri.path() == "/suspend" {
+            return self.answer_suspend(actor, token).await;
+        }
         let call = ResumeCall {
-            token: body["fencing_token"].as_str()?.parse().ok()?,
+            token,
             peer: head.extensions.get::<Peer>()?.clone(),
             headers: head.headers,
             started: Instant::now(),
@@ -281,10 +308,11 @@ impl Platform {
             actor.resumes.push(call);
             actor.resumes.len() - 1
         });
-        let _under_way = CallUnderWay { platform: self, actor, index };
+        let _under_way = CallUnderWay { platform: &self, actor, index };
         let mut answer = self.scripted(actor, |script| script.resume).await;
         if answer.is_none() {
             sleep(self.script_of(actor).resume_time).await;
+            self.until_stop_ends(actor).await;
             answer = self.route(actor, Some(self.run(actor)));
         }
         self.with(actor, |actor| actor.resumes[index].answered = true);
@@ -321,8 +349,9 @@ impl Platform {
     }
 
     fn route(&self, actor: &str, host: Option<Arc<Host>>) -> Answer {
-        let (address, ttl) = (host.map(|host| host.address), self.script_of(actor).route_ttl_ms);
-        respond(200, json!({"address": address, "route_ttl_ms": ttl}).to_string())
+        let (address, script) = (host.map(|host| host.address), self.script_of(actor));
+        let route = json!({"address": address, "route_ttl_ms": script.route_ttl_ms, "idle_ms": script.idle_ms});
+        respond(200, route.to_string())
     }
 }
 

@@ -1,0 +1,88 @@
+//! The rules for records are written twice, in Rust and in Lua. Both must do the same.
+
+use std::{collections::BTreeSet, mem::discriminant, sync::Arc};
+
+use rouse::valkey::{ValkeySettings, ValkeyStore};
+use rouse_core::{
+    lease::{Claim, LeaseStore, Notice, Purpose},
+    sleep::{Change, DrainKind, Record, RecordStore, Sighting, Token, Usage, apply},
+};
+use rouse_proto::ActorId;
+use rouse_tests::{
+    valkey::Valkey,
+    wait::{PATIENCE, until},
+};
+
+fn any_change(rng: &mut fastrand::Rng, record: Option<&Record>) -> Change {
+    let token = Token(
+        [record.map_or(0, |record| record.token.0), (1 << 60) + rng.u64(..3)][rng.usize(..2)],
+    );
+    let idle = [None, Some(0.into()), Some(9000.into())][rng.usize(..3)];
+    let seen = Sighting { promise: [0, 700, 60_000][rng.usize(..3)], idle };
+    let owner = ["holder", "holder", "other"][rng.usize(..3)].to_owned();
+    let usage = [Usage::Passive, Usage::Ordinary, Usage::Unreported][rng.usize(..3)];
+    let kind = [DrainKind::Idle, DrainKind::Forced, DrainKind::Abrupt][rng.usize(..3)];
+    let used_at = record.map_or(0, |record| record.used_at - rng.u64(..2));
+    match rng.u8(..14) {
+        0 => Change::Read,
+        1 | 2 => Change::Touch { usage, seen, default_idle: [0, 20_000][rng.usize(..2)].into() },
+        3 => Change::Report,
+        4 => Change::Seen { seen },
+        5 => Change::Resume { token },
+        6 => Change::Resumed { token },
+        7 => Change::WakeFailed { token },
+        8 | 9 => Change::Drain { owner, kind, used_at },
+        10 | 11 => Change::Commit { owner, token },
+        12 => Change::PutOff {
+            token,
+            time: 5,
+            is_running: rng.bool(),
+            failures: 2,
+            problem: "é\"/\n".into(),
+        },
+        _ => Change::Forget { token },
+    }
+}
+
+fn age(record: &mut Record, time: u64) {
+    let Record { used_at, routes_until, unreported_until, drain, .. } = record;
+    let since = drain.as_mut().map(|drain| &mut drain.since);
+    for at in [used_at, routes_until, unreported_until].into_iter().chain(since) {
+        *at = at.saturating_sub(time);
+    }
+}
+
+#[tokio::test]
+async fn valkey_and_memory_agree_on_any_series_of_changes() {
+    let (valkey, rng) = (Valkey::start(&[]).await, &mut fastrand::Rng::with_seed(1));
+    let store =
+        Arc::new(ValkeyStore::connect(ValkeySettings::parse(&[valkey.url()], false).unwrap()));
+    until("it is connected", async || store.health().is_ok()).await;
+    let actor: ActorId = "demo/a".parse().unwrap();
+    let (owner, node, ttl) = ("holder".into(), "node".into(), 10 * PATIENCE);
+    let claim = Claim { actor: actor.clone(), owner, node, ttl, purpose: Purpose::Sleep };
+    let (mut expected, mut is_held, mut applied) = (None::<Record>, false, BTreeSet::new());
+    for step in 0..4000 {
+        if rng.u8(..if is_held { 30 } else { 3 }) == 0 {
+            is_held = !is_held;
+            let changed = if is_held {
+                store.acquire(&claim, None)
+            } else {
+                store.release(&claim, Notice::Released)
+            };
+            assert!(changed.await.unwrap());
+        }
+        if let Some(record) = expected.as_mut().filter(|_| rng.u8(..3) == 0) {
+            age(record, [3000, 4_000_000][rng.usize(..2)]);
+            let stored = serde_json::to_string(record).unwrap();
+            valkey.ask::<()>(&["SET", "rouse:v1:{demo/a}:awake", &stored]).await;
+        }
+        let change = any_change(rng, expected.as_ref());
+        let reading = store.change(&actor, &change).await.unwrap();
+        let has_applied = apply(&mut expected, &change, reading.now, is_held.then_some("holder"));
+        let got = (reading.applied, &reading.record, reading.is_leased);
+        assert_eq!(got, (has_applied, &expected, is_held), "step {step}: {change:?}");
+        applied.extend(has_applied.then(|| format!("{:?}", discriminant(&change))));
+    }
+    assert_eq!(applied.len(), 11, "every kind of change applied at least once");
+}
