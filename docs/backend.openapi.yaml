@@ -2,7 +2,7 @@ openapi: 3.1.0
 info:
   title: Rouse backend API
   version: "1"
-  description: What a platform implements so that Rouse can wake its actors. backend.md explains it.
+  description: What a platform implements so that Rouse can wake its actors and put them to sleep. backend.md explains it.
   license: { name: Apache 2.0, identifier: Apache-2.0 }
 security:
 - {}
@@ -46,16 +46,7 @@ paths:
         required: true
         content:
           application/json:
-            schema:
-              type: object
-              required: [actor, fencing_token]
-              properties:
-                actor: { $ref: "#/components/schemas/Actor" }
-                fencing_token:
-                  description: Grows with each resume call for an actor. Fits in 63 bits.
-                  type: string
-                  pattern: "^[0-9]{1,19}$"
-                  examples: ["1798000000000123"]
+            schema: { $ref: "#/components/schemas/FencedCall" }
       responses:
         "200":
           description: The actor runs. At most 64 KiB.
@@ -70,8 +61,62 @@ paths:
         "429": { $ref: "#/components/responses/Full" }
         "503": { $ref: "#/components/responses/Full" }
         default: { $ref: "#/components/responses/Other" }
+  /suspend:
+    post:
+      operationId: suspend
+      summary: Stop the actor, and answer once it is asleep. Idempotent. Called only under --idle.
+      description: >-
+        Once a stop has begun, /lookup should answer null, and /resume must wait for it to end
+        or answer 409.
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema: { $ref: "#/components/schemas/FencedCall" }
+      responses:
+        "200": { description: "It is asleep. The body is empty or JSON, and at most 64 KiB." }
+        "409": { $ref: "#/components/responses/Busy" }
+        "423": { $ref: "#/components/responses/Busy" }
+        "408": { $ref: "#/components/responses/UnknownOutcome" }
+        4XX: { description: "Refused, with the actor untouched. Tried again with backoff." }
+        default: { $ref: "#/components/responses/UnknownOutcome" }
+  /list:
+    post:
+      operationId: list
+      summary: A page of running actors, for Rouse to adopt. Optional.
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              type: object
+              required: [cursor]
+              properties:
+                cursor: { type: [string, "null"], description: Null for the first page. }
+      responses:
+        "200":
+          description: At most 16 MiB.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [actors]
+                properties:
+                  actors: { type: array, items: { $ref: "#/components/schemas/Actor" } }
+                  cursor: { type: [string, "null"], description: Null on the last page. }
+        "404": { description: This backend cannot list its actors. }
 components:
   schemas:
+    FencedCall:
+      type: object
+      required: [actor, fencing_token]
+      properties:
+        actor: { $ref: "#/components/schemas/Actor" }
+        fencing_token:
+          description: Grows with each resume or suspend call for an actor. Fits in 63 bits.
+          type: string
+          pattern: "^[0-9]{1,19}$"
+          examples: ["1798000000000123"]
     Actor:
       description: "`space/name` or `name`. Each part is a DNS label in lower case."
       type: string
@@ -93,7 +138,17 @@ components:
           type: integer
           minimum: 0
           default: 0
+        idle_ms:
+          description: >-
+            Overrides --idle for this actor, and is ignored without that flag. 0 means never, and
+            anything else under 2000 means 2000.
+          type: [integer, "null"]
+          minimum: 0
   responses:
+    Busy:
+      description: It stays awake, and is asked again within another idle time.
+    UnknownOutcome:
+      description: It may be half stopped, so it gets no request until a resume has succeeded.
     NotFound:
       description: There is no such actor (`actor_not_found`).
     Denied:
@@ -108,7 +163,7 @@ components:
       headers: { Retry-After: { $ref: "#/components/headers/RetryAfter" } }
     Other:
       description: >-
-        409, 423, 429 and 503 mean the same on both calls. 408 and any other 5xx are
+        409, 423, 429 and 503 mean the same on /lookup and /resume. 408 and any other 5xx are
         `backend_unavailable`, and are retried. Anything else is `actor_failed`.
   headers:
     RetryAfter:

@@ -72,6 +72,15 @@ groups:
       summary: Coordinators keep crashing, freezing or losing Valkey while they hold leases.
       runbook: docs/runbook.md#coordinator_unavailable
 
+  - alert: RouseSuspendsKeepFailing
+    # The window outlasts the longest backoff.
+    expr: sum by (outcome) (increase(rouse_suspends_total{outcome=~"refused|unknown"}[6m])) > 0
+    for: 15m
+    labels: { severity: warning }
+    annotations:
+      summary: Suspends keep ending as {{ $labels.outcome }}. `rouse ls` names the actors.
+      runbook: docs/runbook.md#suspends_fail
+
   - alert: RouseAccessLogIsNotRead
     # Envoy drops no line, so they fill its memory until it refuses every request.
     expr: envoy_filesystem_write_total_buffered > 16000000

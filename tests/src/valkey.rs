@@ -71,6 +71,16 @@ impl Valkey {
         stored.map(|json| serde_json::from_str(&json).expect("a lease is JSON"))
     }
 
+    /// Those about actors that clients have sent since `CONFIG RESETSTAT`, without what scripts call.
+    pub async fn requests(&self) -> f64 {
+        let stats: String = self.ask(&["INFO", "commandstats"]).await;
+        let calls = |command: &str| {
+            let (_, rest) = stats.split_once(&format!("cmdstat_{command}:calls="))?;
+            rest.split(',').next()?.parse::<f64>().ok()
+        };
+        ["evalsha", "eval", "ssubscribe", "sunsubscribe"].into_iter().filter_map(calls).sum()
+    }
+
     pub async fn until_says(&self, command: &[&str], text: &str) {
         let says = async || self.try_ask::<String>(command).await.is_ok_and(|s| s.contains(text));
         until(&format!("{command:?} says {text}"), says).await;

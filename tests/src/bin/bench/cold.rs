@@ -45,7 +45,7 @@ pub async fn measure() {
                 .await;
             rates.add(f64::from(actors) / started.elapsed().as_secs_f64());
             cpu.add(((rig.coordinator_cpu() - cpu_before) / actors).as_micros() as f64);
-            requests.add(valkey_requests(&rig).await / f64::from(actors));
+            requests.add(rig.valkey.requests().await / f64::from(actors));
         }
         println!(
             "| {actors} | {} | {:.0} | {:.1} |",
@@ -79,14 +79,4 @@ async fn time_release(
         holder.await.expect("the holder's own waiter is served");
     }
     time
-}
-
-/// Those that clients sent, without what the script calls.
-async fn valkey_requests(rig: &Rig) -> f64 {
-    let stats: String = rig.valkey.ask(&["INFO", "commandstats"]).await;
-    let calls = |command: &str| {
-        let (_, rest) = stats.split_once(&format!("cmdstat_{command}:calls="))?;
-        rest.split(',').next()?.parse::<f64>().ok()
-    };
-    ["evalsha", "eval", "ssubscribe", "sunsubscribe"].into_iter().filter_map(calls).sum()
 }

@@ -6,6 +6,7 @@ mod cold;
 mod load;
 mod memory;
 mod rig;
+mod sleep;
 mod stubs;
 mod variants;
 mod warm;
@@ -28,6 +29,8 @@ enum Part {
     Uploads,
     /// Probes, while 10,000 actors have an address each
     Addresses,
+    /// When actors sleep, and what awake ones cost
+    Sleep,
 }
 
 #[derive(Parser)]
@@ -70,6 +73,9 @@ async fn main() {
     }
     if wants(Part::Addresses) {
         addresses::measure().await;
+    }
+    if wants(Part::Sleep) {
+        sleep::measure().await;
     }
     // Last, because it confines this process to some of the cores.
     if wants(Part::Warm) {

@@ -22,10 +22,15 @@ pub struct Rig {
 
 impl Rig {
     pub async fn start(replicas: usize) -> Self {
+        Self::start_with(replicas, &[]).await
+    }
+
+    pub async fn start_with(replicas: usize, extra: &[&str]) -> Self {
         let (actor, valkey) = (Actor::start(), Valkey::start(&[]).await);
         let backend = Backend::start(actor.port.address);
         let flags = ["--backend", &format!("http://{}", backend.port), "--valkey", &valkey.url()];
-        Self { replicas: start_replicas(replicas, &flags).await, valkey, backend, actor }
+        let replicas = start_replicas(replicas, &[&flags, extra].concat()).await;
+        Self { replicas, valkey, backend, actor }
     }
 
     /// It calls the first replica only.

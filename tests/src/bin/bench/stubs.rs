@@ -118,6 +118,9 @@ async fn answer(
     struct Call {
         actor: String,
     }
+    if request.uri().path() == "/list" {
+        return respond(404, "");
+    }
     let is_resume = request.uri().path() == "/resume";
     let Call { actor } =
         serde_json::from_slice(&request.into_body().collect().await.ok()?.to_bytes()).ok()?;

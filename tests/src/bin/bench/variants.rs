@@ -17,6 +17,8 @@ pub enum Design {
     LeastRouter,
     ExtProc,
     Rouse,
+    /// Behind a coordinator that has `--idle`.
+    RouseWithSleep,
     /// With no overload manager and no labels on its counters.
     RouseUnwatched,
 }
@@ -37,6 +39,7 @@ pub const OTHERS: &[Variant] = &[
     variant("Wasm filter that does nothing", Design::EmptyFilter, "cached", 1),
     variant("Wasm filter that only sets the address", Design::LeastRouter, "cached", 1),
     variant("Rouse, cached", Design::Rouse, "cached", 1),
+    variant("Rouse, cached, sleep on", Design::RouseWithSleep, "cached", 1),
     variant("Rouse, cached, no overload manager", Design::RouseUnwatched, "cached", 1),
     variant("ext_proc that answers at once", Design::ExtProc, "cached", 1),
     variant("Rouse, uncached", Design::Rouse, "uncached", 1),
@@ -54,12 +57,12 @@ impl Variant {
     ) -> Bootstrap {
         let least_router = generated.path("least_router.wasm");
         generated.edit(|config| {
-            if self.design != Design::Rouse {
+            if !matches!(self.design, Design::Rouse | Design::RouseWithSleep) {
                 let top = config.as_object_mut().expect("a bootstrap");
                 top.retain(|key, _| key != "overload_manager" && key != "stats_config");
             }
             match self.design {
-                Design::Rouse | Design::RouseUnwatched => keep_idle_connections(config),
+                Design::Rouse | Design::RouseWithSleep | Design::RouseUnwatched => keep_idle_connections(config),
                 Design::LeastRouter => {
                     fs::write(&least_router, assemble_least_router(actor)).expect("it is written");
                     set_module(config, &least_router);

@@ -55,6 +55,7 @@ struct Contender {
 
 struct Arena {
     rig: Rig,
+    rig_with_sleep: Rig,
     ext_proc: (Process, Port),
     envoy_core: CpuSet,
     other_cores: CpuSet,
@@ -69,14 +70,19 @@ impl Arena {
         server.arg(format!("--ext-proc={port}"));
         Self {
             rig: Rig::start(1).await,
+            rig_with_sleep: Rig::start_with(1, &["--idle=1h"]).await,
             ext_proc: (Process::start(server), port),
             envoy_core,
             other_cores,
         }
     }
 
+    fn rig_for(&self, variant: &Variant) -> &Rig {
+        if variant.design == Design::RouseWithSleep { &self.rig_with_sleep } else { &self.rig }
+    }
+
     async fn enter(&self, variant: &'static Variant) -> Contender {
-        let bootstrap = bootstrap_for(&self.rig.replicas, &[]).await;
+        let bootstrap = bootstrap_for(&self.rig_for(variant).replicas, &[]).await;
         let bootstrap =
             variant.shape(bootstrap, self.rig.actor.port.address, self.ext_proc.1.address);
         run_on(&self.envoy_core);
@@ -100,7 +106,7 @@ impl Arena {
             for (contender, (time, server_cpu)) in contenders.iter_mut().zip(&mut spent) {
                 let server = match contender.variant.design {
                     Design::ExtProc => &self.ext_proc.0,
-                    _ => &self.rig.replicas[0].process,
+                    _ => &self.rig_for(contender.variant).replicas[0].process,
                 };
                 let (started, cpu) = (Instant::now(), server.cpu_time());
                 contender.wrk.thaw();
