@@ -1,5 +1,5 @@
 -- Every change to an awake actor's record. It keeps the same rules as the core's sleep/rules.rs,
--- and docs/sleep.md describes the stored format.
+-- and docs/architecture.md describes the stored format.
 local key, lease_key = KEYS[1], KEYS[2]
 local change = cjson.decode(ARGV[2])
 local name = change.change
@@ -31,6 +31,9 @@ end
 local record = read(key)
 for field, example in pairs(new_record()) do
   if record and type(record[field]) ~= type(example) then record = nil end
+end
+for field, value in pairs(record or {}) do
+  record[field] = given(value)
 end
 local lease, is_leased = read(lease_key)
 local owner = lease and lease.owner

@@ -47,10 +47,13 @@ fn any_number_of_cached_requests_make_one_report_which_is_repeated_until_it_is_s
 }
 
 #[case]
-fn passive_requests_and_short_ones_to_unmanaged_actors_are_not_reported() {
+fn passive_requests_are_not_reported() {
     let (envoy, _) = &mut with_a_request(60_000, &[HOST, (":path", "/up")]);
     assert_eq!([next_reports(envoy), next_reports(envoy)], [NONE, NONE]);
+}
 
+#[case]
+fn short_requests_to_unmanaged_actors_are_not_reported() {
     let (envoy, id) = &mut with_a_request(0, &[HOST]);
     envoy.end(*id);
     assert_eq!(next_reports(envoy), NONE);

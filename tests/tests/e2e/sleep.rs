@@ -1,14 +1,13 @@
 //! When an actor is put to sleep, and when it is not.
 
-use std::{convert::Infallible, time::Duration};
+use std::time::Duration;
 
-use axum::body::Body;
-use bytes::Bytes;
 use futures_util::{SinkExt, StreamExt, future::join_all, stream};
 use rouse_proto::Reason;
 use rouse_tests::{
-    client::{Pending, connect_http2, host_of},
+    client::{Pending, host_of},
     envoy::Envoy,
+    grpc::GrpcClient,
     platform::{Platform, Reply},
     stack::{Plan, Stack, envoy_for, start_replicas},
     valkey::start_cluster,
@@ -56,17 +55,17 @@ async fn a_stream_of_any_kind_on_any_envoy_keeps_its_actor_awake_until_idle_afte
     let url = format!("ws://{}/websocket", host_of(B, "localhost"));
     let (mut socket, _) =
         client_async(url, TcpStream::connect(other.address).await.unwrap()).await.unwrap();
-    let silence = Body::from_stream(stream::pending::<Result<Bytes, Infallible>>());
-    let grpc = other.get(C).header("content-type", "application/grpc").named("grpc").post(silence);
-    let grpc = grpc.over(&connect_http2(other.address).await).start();
-    until("the call is open", async || !platform.acts.on("grpc").is_empty()).await;
+    let (hang_up, silence) = tokio::sync::oneshot::channel::<String>();
+    let silence = stream::once(silence).filter_map(async |message| message.ok());
+    let client = GrpcClient::connect(other.address, &host_of(C, "localhost")).await;
+    let grpc = client.echo_stream(silence).await.unwrap();
 
     outlast_idle(&stack).await;
     socket.send(Message::text("still there")).await.unwrap();
     assert_eq!(socket.next().await.unwrap().unwrap(), Message::text("still there"));
-    assert!(!events.is_finished() && !grpc.is_finished());
+    assert!(!events.is_finished());
     let ended = Instant::now();
-    drop((events, socket, grpc));
+    drop((events, socket, grpc, hang_up));
     for actor in [A, B, C] {
         assert!(platform.until_asleep(actor).await >= ended + IDLE, "{actor}");
         assert_eq!((platform.resumes(actor).len(), platform.stops(actor).len()), (1, 1));

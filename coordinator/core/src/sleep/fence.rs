@@ -102,7 +102,12 @@ impl Fence {
             true => timeout_at(started + BRIEFLY, result).await.ok().flatten(),
             false => result.await,
         };
-        let Some(touched) = touched else { return self.admit_blindly(actor, usage) };
+        let touched = match touched {
+            Some(touched) => touched,
+            None if is_hasty => return self.admit_blindly(actor, usage),
+            // Only the lookup can show a stop now, and it is as old as that wait.
+            None => return Admission::LookAgain,
+        };
         let has_run_out = touched.routes_until < Instant::now() + LEAST_USEFUL;
         if touched.is_stopping || (touched.is_forced && has_run_out && usage != Usage::Passive) {
             return Admission::Stopping;
@@ -148,7 +153,7 @@ impl Fence {
         }
         // In a cluster, one actor's server may be gone while others answer.
         let has_failed = |last: &Touch| {
-            matches!(last.result.peek(), Some(None)) && last.started.elapsed() < REMEMBERED_FOR
+            matches!(last.result.peek(), Some(None)) && last.started.elapsed() < 2 * STORE_PATIENCE
         };
         let is_hasty = self.records.is_silent() || last.is_some_and(has_failed);
         let change = Change::Touch { usage, seen: found.route.sighting(), default_idle: idle };

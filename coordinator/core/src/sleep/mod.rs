@@ -1,5 +1,5 @@
 //! Putting idle actors to sleep. A route is a read lease on an actor, a suspend is the write lock,
-//! and time does the fencing. docs/sleep.md describes the protocol.
+//! and time does the fencing. docs/architecture.md describes the protocol.
 
 mod drain;
 mod fence;

@@ -18,6 +18,8 @@ use crate::{
     lease::StoreError,
     observer::Event,
     parts::Parts,
+    ready::Hint,
+    state::ActorState,
     wake::Trace,
 };
 
@@ -130,6 +132,9 @@ pub async fn attend(parts: &Parts, actor: &ActorId, is_rumoured: bool) -> Durati
     if reading.is_leased {
         return SOON;
     }
+    if may_be_starting(parts, actor, &reading) && runs_unready(parts, actor).await {
+        return SOON;
+    }
     let Ok(reading) = check_with_backend(parts, actor, reading).await else {
         return LOOKUP_PATIENCE;
     };
@@ -140,6 +145,21 @@ pub async fn attend(parts: &Parts, actor: &ActorId, is_rumoured: bool) -> Durati
     }
     suspend(parts, actor, DrainKind::Idle, record).await;
     SOON
+}
+
+fn may_be_starting(parts: &Parts, actor: &ActorId, reading: &Reading) -> bool {
+    let limit = millis(parts.config.policy(actor).resume_timeout);
+    let is_recent = |record: &Record| reading.now < record.used_at + limit;
+    reading.record.as_ref().is_some_and(|record| record.phase == Phase::Waking && is_recent(record))
+}
+
+/// Its idle time begins only once it is ready, even if no request has stayed to see that.
+async fn runs_unready(parts: &Parts, actor: &ActorId) -> bool {
+    let look = async {
+        let found = parts.look_up(actor, Turn::Again, None, &Trace::default()).await;
+        parts.finder.state(actor, found.unwrap_or(None), Hint::Doubtful).await
+    };
+    matches!(timeout(LOOKUP_PATIENCE, look).await, Ok(ActorState::Waking(..)))
 }
 
 fn due(reading: &Reading, idle: Idle) -> Option<&Record> {
@@ -182,15 +202,11 @@ async fn check_with_backend(
     let found = timeout(LOOKUP_PATIENCE, parts.look_up(actor, Turn::Again, None, &trace)).await;
     let found = found.map_err(|_| Kept::gave_way("its lookup got no answer"))?;
     // A stop or a start that nobody saw the end of may still be going on.
-    let may_be_starting = |record: &Record| {
-        let limit = parts.config.policy(actor).resume_timeout;
-        record.phase == Phase::Waking && reading.now < record.used_at + millis(limit)
-    };
     let change = match (found, &reading.record) {
         (Ok(Some(found)), _) => Change::Seen { seen: found.route.sighting() },
         (Ok(None), None) => return Ok(reading),
         (Ok(None), Some(record)) if record.stopping_since.is_some() => return Ok(reading),
-        (Ok(None), Some(record)) if may_be_starting(record) => {
+        (Ok(None), Some(_)) if may_be_starting(parts, actor, &reading) => {
             return Err(Kept::gave_way("it may still be starting"));
         }
         (Ok(None), Some(record)) => Change::Forget { token: record.token },

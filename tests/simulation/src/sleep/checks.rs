@@ -1,20 +1,24 @@
 //! Guarantees 11 to 13, and the window in which an idle actor sleeps.
 
-use rouse_proto::v1::Mode;
+use rouse_proto::{ActorId, v1::Mode};
 
 use crate::{
-    history::{FaultKind, History, RESUME_TIMEOUT, Span, Stop, Time, Use},
+    history::{Fault, FaultKind, History, RESUME_TIMEOUT, Span, Stop, Time, Use},
     invariants::{AFTERMATH, Verdict, reaching_back, require},
 };
 
 /// How long after its idle time an actor may still be awake, if nothing is in the way.
 const WINDOW: Time = 4000;
 const COMMIT_TO_CALL: Time = 1100;
+const STORE_PATIENCE: Time = 2000;
+/// From a lookup until its route is used.
+const TRAVEL: Time = 100;
 
 pub fn check(history: &History) -> Verdict {
     for stop in history.stops.iter().filter(|stop| !is_past_a_limit(history, stop)) {
         let is_its = |used: &&Use| used.actor == stop.actor;
-        for used in history.uses.iter().filter(is_its) {
+        let uses = history.uses.iter().filter(is_its);
+        for used in uses.filter(|used| !may_be_unfenced(history, used, stop)) {
             let was_open =
                 used.span.start() < stop.span.start() && stop.span.start() < used.span.end();
             require(11, !was_open || used.is_passive, "an actor in use was stopped", (used, stop))?;
@@ -44,6 +48,29 @@ fn is_past_a_limit(history: &History, stop: &Stop) -> bool {
     })
 }
 
+/// Another limit: a replica has given up on the store, and no lookup showed the stop yet.
+fn may_be_unfenced(history: &History, used: &Use, stop: &Stop) -> bool {
+    let sent = *used.span.start();
+    let is_hidden = history.limits.stopping.is_still_found || sent <= stop.span.start() + TRAVEL;
+    let is_long_cut = |fault: &Fault| {
+        let gave_up = fault.span.start() + STORE_PATIENCE;
+        matches!(fault.kind, FaultKind::CutOff | FaultKind::BadLink)
+            && (gave_up..=fault.span.end() + TRAVEL).contains(&sent)
+    };
+    is_hidden && history.faults.iter().any(is_long_cut)
+}
+
+/// And another: only a repeated suspend would end this stop, and the store has forgotten it.
+fn is_stranded(history: &History, actor: &ActorId) -> bool {
+    history.stops.iter().any(|stop| {
+        let is_lost = |kind, _| kind == FaultKind::StoreRestart;
+        let since_commit = reaching_back(&(stop.called..=Time::MAX), COMMIT_TO_CALL);
+        stop.actor == *actor
+            && *stop.span.end() == Time::MAX
+            && history.any_fault(&since_commit, is_lost)
+    })
+}
+
 fn is_within_the_window(history: &History, stop: &Stop) -> Verdict {
     let (idle, began) = (history.limits.idle.unwrap_or_default(), *stop.span.start());
     if history
@@ -63,9 +90,22 @@ fn is_within_the_window(history: &History, stop: &Stop) -> Verdict {
     let last_use = ends.fold(started, Time::max);
     let is_unheard =
         history.any_fault(&(last_use..=began), |kind, _| kind == FaultKind::WorkerKilled);
-    require(13, began >= last_use + idle || is_unheard, "an actor slept early", (last_use, stop))?;
-
     let is_adopted = history.outside_starts.contains(&(stop.actor.clone(), started));
+    // A suspend whose outcome is unknown is repeated, whoever has started the actor since.
+    let previous = history
+        .stops
+        .iter()
+        .rfind(|other| other.actor == stop.actor && *other.span.end() <= started);
+    let is_repeat =
+        is_adopted && previous.is_some_and(|other| history.any_fault(&other.span, |_, _| true));
+    let may_be_early = is_unheard || is_repeat;
+    require(
+        13,
+        began >= last_use + idle || may_be_early,
+        "an actor slept early",
+        (last_use, stop),
+    )?;
+
     let is_on_time = began <= last_use + idle + WINDOW || is_adopted || !history.faults.is_empty();
     require(13, is_on_time, "an actor slept late", (last_use, stop))
 }
@@ -75,7 +115,8 @@ fn racing_requests_are_served(history: &History) -> Verdict {
     let needed = limits.lease_ttl + AFTERMATH + 2 * limits.stopping.longest + 2 * RESUME_TIMEOUT;
     for request in history.requests.iter().filter(|request| request.mode == Mode::Wait) {
         let last_stretch: Span = reaching_back(&(request.ended..=request.ended), needed);
-        let had_its_chance = !history.any_fault(&last_stretch, |_, _| true);
+        let had_its_chance =
+            !history.any_fault(&last_stretch, |_, _| true) && !is_stranded(history, &request.actor);
         let is_served = request.served_by.is_some();
         require(12, is_served || !had_its_chance, "a request had time and failed", request)?;
     }
@@ -85,7 +126,9 @@ fn racing_requests_are_served(history: &History) -> Verdict {
 fn none_is_left_awake(history: &History) -> Verdict {
     let has_lost_records =
         history.any_fault(&(0..=Time::MAX), |kind, _| kind == FaultKind::StoreRestart);
-    for run in history.runs.iter().filter(|run| run.is_going_on()) {
+    for run in
+        history.runs.iter().filter(|run| run.is_going_on() && !is_stranded(history, &run.actor))
+    {
         let is_unknown =
             has_lost_records || history.outside_starts.iter().any(|(actor, _)| *actor == run.actor);
         require(13, is_unknown && !history.limits.has_list, "an actor was left awake", run)?;

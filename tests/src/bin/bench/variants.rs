@@ -62,7 +62,9 @@ impl Variant {
                 top.retain(|key, _| key != "overload_manager" && key != "stats_config");
             }
             match self.design {
-                Design::Rouse | Design::RouseWithSleep | Design::RouseUnwatched => keep_idle_connections(config),
+                Design::Rouse | Design::RouseWithSleep | Design::RouseUnwatched => {
+                    keep_idle_connections(config)
+                }
                 Design::LeastRouter => {
                     fs::write(&least_router, assemble_least_router(actor)).expect("it is written");
                     set_module(config, &least_router);
