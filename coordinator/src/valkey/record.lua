@@ -12,7 +12,9 @@ local now = time[1] * 1000 + math.floor(time[2] / 1000)
 -- Something else under the key counts as nothing.
 local function read(from)
   local raw = redis.pcall('GET', from)
-  if type(raw) == 'table' and not string.find(raw.err, 'WRONGTYPE') then error(raw) end
+  if type(raw) == 'table' and not string.find(raw.err, 'WRONGTYPE') then
+    error(raw)
+  end
   local is_json, value = pcall(cjson.decode, raw)
   return is_json and type(value) == 'table' and value or nil, raw ~= false
 end
@@ -30,7 +32,9 @@ end
 
 local record = read(key)
 for field, example in pairs(new_record()) do
-  if record and type(record[field]) ~= type(example) then record = nil end
+  if record and type(record[field]) ~= type(example) then
+    record = nil
+  end
 end
 for field, value in pairs(record or {}) do
   record[field] = given(value)
@@ -49,11 +53,15 @@ elseif name == 'resume' then
 end
 
 local has_dead_drain = record and record.drain and record.drain.owner ~= owner
-if has_dead_drain then record.drain = nil end
+if has_dead_drain then
+  record.drain = nil
+end
 
 local function note_use()
   record.used_at = now
-  if record.drain and record.drain.kind == 'idle' then record.drain = nil end
+  if record.drain and record.drain.kind == 'idle' then
+    record.drain = nil
+  end
 end
 
 local rules = {}
@@ -62,9 +70,13 @@ function rules.read() end
 
 function rules.touch()
   if record.stopping_since then return false end
-  if change.usage == 'unreported' then record.unreported_until = now + UNREPORTED_USE end
+  if change.usage == 'unreported' then
+    record.unreported_until = now + UNREPORTED_USE
+  end
   local idle = record.idle or change.default_idle
-  if idle == 0 then idle = math.huge end
+  if idle == 0 then
+    idle = math.huge
+  end
   local life = math.min(change.seen.promise, math.floor(idle / 4), LONGEST_LIFE)
   local reach = now + math.max(life, LEAST_REACH)
   if change.usage == 'passive' then
@@ -72,7 +84,9 @@ function rules.touch()
   elseif not record.drain or record.drain.kind == 'idle' then
     note_use()
   end
-  if not record.drain then record.routes_until = math.max(record.routes_until, reach) end
+  if not record.drain then
+    record.routes_until = math.max(record.routes_until, reach)
+  end
 end
 
 function rules.report()
@@ -81,14 +95,22 @@ function rules.report()
 end
 
 function rules.seen()
-  if record.phase ~= 'awake' and not record.stopping_since then note_use() end
+  if record.phase ~= 'awake' and not record.stopping_since then
+    note_use()
+  end
   record.phase = 'awake'
 end
 
 function rules.resume()
-  if not record.stopping_since then note_use() end
+  if not record.stopping_since then
+    note_use()
+  end
   record.phase, record.adopted_until = 'waking', 0
-  if tonumber(change.token) > tonumber(record.token) then record.token = change.token end
+  -- As text, since a number here has only 53 bits.
+  local new, old = change.token, record.token
+  if #new > #old or (#new == #old and new > old) then
+    record.token = change.token
+  end
 end
 
 function rules.drain()
@@ -123,7 +145,9 @@ function outcomes.wake_failed()
 end
 
 function outcomes.put_off()
-  if change.is_running then record.stopping_since = nil end
+  if change.is_running then
+    record.stopping_since = nil
+  end
   record.retry_at, record.failures, record.problem = now + change.time, change.failures, change.problem
 end
 

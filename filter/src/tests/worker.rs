@@ -56,6 +56,9 @@ fn a_request_is_held_on_its_own_deadline_and_its_response_says_for_how_long() {
 
     envoy.respond(id, &[(":status", "200")]);
     assert_eq!(envoy.stream(id).response["x-rouse-held-ms"], "700");
+    envoy.end(id);
+    envoy.pass(1000);
+    envoy.answer_reports(true);
     envoy.pass(20);
     assert_eq!((envoy.metric("requests.woken"), envoy.record().is_ticking), (1, false));
 }
