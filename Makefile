@@ -4,6 +4,7 @@ export CARGO_TARGET_DIR := $(CURDIR)/target
 
 TOOL := scripts/install-tool
 BIN := .tools/bin
+PYTHON_TOOLS := .tools/example-programs/bin
 WASM_OUT := target/filter/wasm32-unknown-unknown/wasm
 TEST_TOOL := cargo run --locked --profile harness --package rouse-tests --bin
 TOUR := dist/rouse-demo tour --rouse dist/rouse --valkey $(BIN)/valkey-server --envoy $(or $(ENVOY_BIN),$(BIN)/envoy)
@@ -16,7 +17,7 @@ PREFIX ?= $(HOME)/.local
 .NOTPARALLEL:
 
 build: filter
-	cargo build --locked --release --package rouse --package rouse-demo
+	EMBEDDED_FILTER=$(CURDIR)/dist/rouse_filter.wasm cargo build --locked --release --package rouse --package rouse-demo
 	@# A new file each time, so that a binary that is running is left alone.
 	install -m 755 target/release/rouse target/release/rouse-demo dist/
 
@@ -41,7 +42,7 @@ install: build
 test: test-code test-upgrade test-demo test-manifests test-install test-partition
 
 test-code: tools build
-	@$(TOOL) wasm-bindgen-test-runner node prometheus firefox geckodriver redis-6 redis-7 envoy-oldest
+	@$(TOOL) wasm-bindgen-test-runner node prometheus firefox geckodriver redis-6 redis-7 envoy-oldest example-programs curl
 	$(BIN)/wasm-cargo test --locked --package rouse-filter
 	$(TESTS)
 
@@ -71,14 +72,17 @@ check: lint
 	$(TESTS) --lib
 
 lint:
-	@$(TOOL) wasm-cargo shellcheck selene biome
+	@$(TOOL) wasm-cargo shellcheck selene biome example-programs
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets --test upgrade -- -D warnings
 	$(BIN)/wasm-cargo clippy --locked --package rouse-filter --package rouse-empty-filter --all-targets -- -D warnings
-	$(BIN)/shellcheck $$(grep -rlE '^#!.*sh$$' .ci scripts deploy tests)
+	$(BIN)/shellcheck $$(grep -rlE '^#!.*sh$$' .ci scripts deploy examples tests)
 	cd scripts/selene && ../../$(BIN)/selene ../../coordinator/src/valkey/*.lua
 	cd scripts/selene && ../../$(BIN)/selene --config bench.toml ../../tests/src/bin/bench/hosts.lua
-	$(BIN)/biome lint --error-on-warnings coordinator/src/server/page.js
+	$(BIN)/biome lint --error-on-warnings coordinator/src/server/page.js filter/src/waiting.js
+	$(PYTHON_TOOLS)/ruff check --no-cache examples
+	$(PYTHON_TOOLS)/ruff format --no-cache --check examples
+	$(PYTHON_TOOLS)/mypy --strict --cache-dir target/mypy examples
 
 simulate:
 	cargo run --locked --profile harness --package rouse-simulation -- $(ARGS)
@@ -87,7 +91,7 @@ chaos: tools build
 	$(TEST_TOOL) chaos -- $(ARGS)
 
 bench: tools build
-	@$(TOOL) wrk
+	@$(TOOL) wrk example-programs
 	$(BIN)/wasm-cargo build --locked --profile wasm --package rouse-empty-filter
 	$(TEST_TOOL) bench -- $(ARGS)
 

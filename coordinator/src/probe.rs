@@ -2,13 +2,14 @@
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use anyhow::{anyhow, ensure};
+use anyhow::{anyhow, bail, ensure};
 use async_trait::async_trait;
 use bytes::Bytes;
 use http::{Request, StatusCode, header};
 use http_body_util::Empty;
 use hyper_util::rt::TokioIo;
 use rouse_core::ready::{Prober, ReadyCheck};
+use rouse_proto::ActorId;
 use tokio::{net::TcpStream, time::timeout};
 
 /// Short, because a lost SYN is sent again ever more slowly, and a new try does better.
@@ -23,6 +24,7 @@ pub struct NetworkProber {
 impl Prober for NetworkProber {
     async fn probe(
         &self,
+        _: &ActorId,
         check: &ReadyCheck,
         address: SocketAddr,
         hosts: &[Arc<str>],
@@ -36,6 +38,7 @@ impl Prober for NetworkProber {
 async fn run(check: &ReadyCheck, address: SocketAddr, hosts: &[Arc<str>]) -> anyhow::Result<()> {
     let (path, is_ready): (_, fn(StatusCode) -> bool) = match check {
         ReadyCheck::None => return Ok(()),
+        ReadyCheck::Exec(_) => bail!("only a listed actor can have one"),
         ReadyCheck::Tcp => return connect(address).await.map(drop),
         ReadyCheck::HttpAnswer => ("/", |status| !(502..=504).contains(&status.as_u16())),
         ReadyCheck::Http(path) => (path.as_str(), |status| status.is_success()),

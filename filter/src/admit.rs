@@ -5,8 +5,12 @@ use rouse_proto::{ActorId, Reason, normalize_host, v1::Mode};
 use crate::{
     Millis,
     config::{Config, Unmatched},
+    directory::{Entry, Question},
     headers::RequestHead,
     hold,
+    host::Pairs,
+    passive,
+    refusal::Form,
     request::Request,
     route_metadata::RouteMetadata,
     ticket::Ticket,
@@ -14,6 +18,8 @@ use crate::{
 
 /// Gateways may be chained, and an actor may call itself with the headers that it got.
 const MOST_RETURNS: u8 = 3;
+/// Two seconds, and the time by which a coordinator answers early.
+const WAITING_PAGE_AFTER: Millis = 2080;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Admission {
@@ -23,71 +29,120 @@ pub enum Admission {
     Serve(Request),
 }
 
-pub fn admit(config: &Config, route: &RouteMetadata, head: &RequestHead, now: Millis) -> Admission {
-    let request = if config.is_internal() {
-        readmit(head, now).map(Some)
-    } else if route.enabled {
-        admit_new(config, route, head, now)
-    } else {
-        Ok(None)
-    };
-    match request {
-        Ok(Some(request)) => Admission::Serve(request),
-        Ok(None) => Admission::Pass,
-        Err(reason) => Admission::Refuse(reason),
+/// A request that has just come from a client.
+pub struct Arrival<'a, P> {
+    pub config: &'a Config,
+    pub route: &'a RouteMetadata,
+    pub head: &'a RequestHead<'a>,
+    pub headers: &'a P,
+    pub time: Millis,
+}
+
+impl<P: Pairs> Arrival<'_, P> {
+    /// The actor by the filter's own configuration, and the host if the directory has a say.
+    pub fn name(&self) -> Result<Question, Reason> {
+        let Self { config, route, head, .. } = self;
+        let named = |actor: &ActorId| Question { host: None, actor: Some(actor.clone()) };
+        if let Some(actor) = route.actor.as_ref().or(config.actor.as_ref()) {
+            return Ok(named(actor));
+        }
+        if let Some(value) = head.actor {
+            let actor = str::from_utf8(value).ok().and_then(|text| text.parse().ok());
+            return actor.as_ref().map(named).ok_or(Reason::InvalidActor);
+        }
+        let host = normalize_host(head.authority).unwrap_or_default();
+        Ok(config.hosts.get(&host).map(named).unwrap_or_else(|| Question {
+            actor: config.host_pattern.as_ref().and_then(|pattern| pattern.actor(&host)),
+            host: Some(host),
+        }))
+    }
+
+    pub fn admit(&self, entry: &Entry) -> Admission {
+        match (&entry.actor, self.config.unmatched) {
+            (Some(actor), _) => {
+                self.request(actor, entry).map_or_else(Admission::Refuse, Admission::Serve)
+            }
+            (None, Unmatched::Pass) => Admission::Pass,
+            (None, Unmatched::Refuse) => Admission::Refuse(Reason::InvalidActor),
+        }
+    }
+
+    fn request(&self, actor: &ActorId, entry: &Entry) -> Result<Request, Reason> {
+        let Self { config, route, head, time, .. } = *self;
+        if config.actor_host_headers.values().any(|pattern| pattern.host(actor).is_none()) {
+            return Err(Reason::InvalidActor);
+        }
+        let is_over = |limit: Option<usize>, figure| limit.is_some_and(|limit| figure > limit);
+        if is_over(config.max_header_bytes, head.bytes) || is_over(config.max_headers, head.count) {
+            return Err(Reason::HeadersTooLarge);
+        }
+        let ticket = head.ticket.and_then(Ticket::parse);
+        let returns = ticket.map_or(0, |ticket| ticket.returns_to(actor));
+        if returns > MOST_RETURNS {
+            return Err(Reason::LoopDetected);
+        }
+
+        let asked = span(head.hold, hold::parse_number)?;
+        let grpc_timeout = span(head.grpc_timeout, hold::parse_grpc_timeout)?;
+        let most = entry.hold.filter(|_| config.fit_max_hold).unwrap_or(0).max(config.max_hold);
+        let hold = asked.or(route.hold).or(entry.hold).unwrap_or(config.hold()).min(most);
+
+        let form = form(config, head, entry.waiting_page);
+        let rule = passive::first_match(&entry.passive, head, self.headers);
+        let may_wake =
+            || !entry.wakes_only_on_navigation || form == Form::Poll || head.is_page_load();
+        let is_ordinary = route.wake.unwrap_or_else(|| {
+            let is_under = |prefix: &String| head.path.starts_with(prefix.as_bytes());
+            rule.is_none() && !config.no_wake_paths.iter().any(is_under)
+        });
+        let mode = match hold {
+            _ if !is_ordinary => Mode::NoWake,
+            _ if !may_wake() => Mode::IfAwake,
+            0 => Mode::Nudge,
+            _ => Mode::Wait,
+        };
+        let (form, wait) = match (form, hold) {
+            (_, 0) => (form, hold::LOOKUP_ONLY),
+            (Form::Page, WAITING_PAGE_AFTER..) if mode == Mode::Wait => {
+                (Form::WaitingPage, WAITING_PAGE_AFTER)
+            }
+            _ => (form, hold),
+        };
+        let can_be_replayed = form != Form::Poll && can_be_replayed(head, config.buffer_bytes());
+        Ok(Request {
+            actor: actor.clone(),
+            mode,
+            arrived: time,
+            deadline: time + wait.min(grpc_timeout.unwrap_or(Millis::MAX)),
+            grpc_deadline: grpc_timeout.map(|timeout| time + timeout),
+            form,
+            asleep_status: rule.and_then(|rule| rule.asleep),
+            body_bytes: body_bytes(head),
+            replayable: config.replay.is_some() && can_be_replayed,
+            replays: 0,
+            failed_address: None,
+            waited: false,
+            returns,
+        })
     }
 }
 
-fn admit_new(
-    config: &Config,
-    route: &RouteMetadata,
-    head: &RequestHead,
-    now: Millis,
-) -> Result<Option<Request>, Reason> {
-    let actor = match (name_actor(config, route, head)?, config.unmatched) {
-        (Some(actor), _) => actor,
-        (None, Unmatched::Pass) => return Ok(None),
-        (None, Unmatched::Refuse) => return Err(Reason::InvalidActor),
+/// `waiting_page` is the actor's own setting.
+pub fn form(config: &Config, head: &RequestHead, waiting_page: Option<bool>) -> Form {
+    match waiting_page.unwrap_or(config.waiting_page) {
+        _ if head.is_grpc => Form::Grpc,
+        true if head.is_poll => Form::Poll,
+        true if head.is_page_load() => Form::Page,
+        _ => Form::Json,
+    }
+}
+
+/// For the internal listener.
+pub fn readmit(head: &RequestHead, now: Millis) -> Admission {
+    let Some(ticket) = head.ticket.and_then(Ticket::parse) else {
+        return Admission::Refuse(Reason::StaleRoute);
     };
-    if config.actor_host_headers.values().any(|pattern| pattern.host(&actor).is_none()) {
-        return Err(Reason::InvalidActor);
-    }
-
-    let is_over = |limit: Option<usize>, figure| limit.is_some_and(|limit| figure > limit);
-    if is_over(config.max_header_bytes, head.bytes) || is_over(config.max_headers, head.count) {
-        return Err(Reason::HeadersTooLarge);
-    }
-    let returns = head.ticket.and_then(Ticket::parse).map_or(0, |ticket| ticket.returns_to(&actor));
-    if returns > MOST_RETURNS {
-        return Err(Reason::LoopDetected);
-    }
-
-    let asked = span(head.hold, hold::parse_number)?;
-    let grpc_timeout = span(head.grpc_timeout, hold::parse_grpc_timeout)?;
-    let hold = asked.or(route.hold).unwrap_or(config.hold()).min(config.max_hold);
-    let wait = if hold == 0 { hold::LOOKUP_ONLY } else { hold };
-
-    let wakes = route.wake.unwrap_or_else(|| {
-        !config.no_wake_paths.iter().any(|prefix| head.path.starts_with(prefix.as_bytes()))
-    });
-    Ok(Some(Request {
-        actor,
-        mode: match (wakes, hold) {
-            (false, _) => Mode::NoWake,
-            (true, 0) => Mode::Nudge,
-            (true, _) => Mode::Wait,
-        },
-        arrived: now,
-        deadline: now + wait.min(grpc_timeout.unwrap_or(Millis::MAX)),
-        grpc_deadline: grpc_timeout.map(|timeout| now + timeout),
-        is_grpc: head.is_grpc,
-        body_bytes: body_bytes(head),
-        replayable: config.replay.is_some() && can_be_replayed(head, config.buffer_bytes()),
-        replays: 0,
-        failed_address: None,
-        waited: false,
-        returns,
-    }))
+    Admission::Serve(Request { body_bytes: body_bytes(head), ..ticket.into_replay(now) })
 }
 
 fn body_bytes(head: &RequestHead) -> Option<u64> {
@@ -100,28 +155,6 @@ fn can_be_replayed(head: &RequestHead, buffer_bytes: u64) -> bool {
     // The replay hop is HTTP/2, where every upgrade becomes a GET. And Envoy retries nothing once
     // it has passed on a 100 Continue.
     fits && (head.method == b"GET" || !head.is_upgrade) && !head.expects_continue
-}
-
-fn readmit(head: &RequestHead, now: Millis) -> Result<Request, Reason> {
-    let ticket = head.ticket.and_then(Ticket::parse).ok_or(Reason::StaleRoute)?;
-    Ok(Request { is_grpc: head.is_grpc, body_bytes: body_bytes(head), ..ticket.into_replay(now) })
-}
-
-fn name_actor(
-    config: &Config,
-    route: &RouteMetadata,
-    head: &RequestHead,
-) -> Result<Option<ActorId>, Reason> {
-    if let Some(actor) = route.actor.as_ref().or(config.actor.as_ref()) {
-        return Ok(Some(actor.clone()));
-    }
-    if let Some(value) = head.actor {
-        let actor = str::from_utf8(value).ok().and_then(|text| text.parse().ok());
-        return actor.map(Some).ok_or(Reason::InvalidActor);
-    }
-    Ok(normalize_host(head.authority).and_then(|host| {
-        config.hosts.get(&host).cloned().or_else(|| config.host_pattern.as_ref()?.actor(&host))
-    }))
 }
 
 fn span(

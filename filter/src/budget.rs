@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use rouse_proto::ActorId;
 
-use crate::{host::BodyProgress, request::Request};
+use crate::{host::BodyProgress, refusal::Form, request::Request};
 
 /// A body this small costs less than its request does anyway.
 const FREE: u64 = 16 << 10;
@@ -26,7 +26,7 @@ pub fn weigh(request: &Request, progress: BodyProgress) -> Weight {
     let is_seen_whole = request.replays == 0 || progress.bytes < SEEN_IN_A_REPLAY;
     match progress {
         BodyProgress { bytes, is_complete: true } => Weight { bytes, may_grow: false },
-        BodyProgress { bytes, .. } if request.is_grpc && is_seen_whole => {
+        BodyProgress { bytes, .. } if request.form == Form::Grpc && is_seen_whole => {
             Weight { bytes, may_grow: true }
         }
         _ => Weight { bytes: u64::MAX, may_grow: false },

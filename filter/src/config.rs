@@ -37,6 +37,14 @@ pub struct Config {
     pub max_header_bytes: Option<usize>,
     pub max_headers: Option<usize>,
     pub pool_key: Option<PoolKey>,
+    #[serde(default)]
+    pub directory: bool,
+    #[serde(default)]
+    pub fit_max_hold: bool,
+    #[serde(default)]
+    pub waiting_page: bool,
+    #[serde(default)]
+    pub cors_origin: Vec<String>,
 }
 
 #[derive(Debug, Deserialize)]
@@ -141,6 +149,11 @@ impl Config {
         }
         for (name, pattern) in std::mem::take(&mut self.actor_host_headers) {
             self.actor_host_headers.insert(header_name("actor_host_headers", &name)?, pattern);
+        }
+        for origin in &mut self.cors_origin {
+            *origin = rouse_proto::origin(origin).ok_or_else(|| {
+                format!("cors_origin: `{origin}` is not an origin like https://app.example.com")
+            })?;
         }
         for (given, actor) in std::mem::take(&mut self.hosts) {
             let host = normalize_host(given.as_bytes()).ok_or_else(|| {

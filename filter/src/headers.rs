@@ -3,12 +3,13 @@
 
 use rouse_proto::{STALE_HEADERS, TRACE_HEADERS, normalize_host};
 
-use crate::hold;
+use crate::{hold, passive::contains};
 
 pub const HOLD: &str = "x-rouse-hold-ms";
 pub const HELD: &str = "x-rouse-held-ms";
 pub const REASON: &str = "x-rouse-reason";
 pub const TICKET: &str = "x-rouse-replay";
+pub const POLL: &str = "x-rouse-wait";
 pub const WEBSOCKET_KEY: &str = "sec-websocket-key";
 pub const GRPC_TIMEOUT: &str = "grpc-timeout";
 
@@ -37,6 +38,9 @@ pub struct RequestHead<'a> {
     pub ticket: Option<&'a [u8]>,
     /// The names of all `x-rouse-*` headers.
     pub rouse_headers: Vec<&'a str>,
+    pub is_poll: bool,
+    fetch_mode: Option<&'a [u8]>,
+    accept: &'a [u8],
     trace: [&'a [u8]; TRACE_HEADERS.len()],
 }
 
@@ -60,6 +64,8 @@ impl<'a> RequestHead<'a> {
                         (true, value.eq_ignore_ascii_case(b"websocket"));
                 }
                 b"sec-websocket-key" => head.has_websocket_key = true,
+                b"sec-fetch-mode" => head.fetch_mode = Some(value),
+                b"accept" => head.accept = value,
                 b"expect" => head.expects_continue = true,
                 b":path" => head.path = value,
                 b"content-type" => head.is_grpc = is_grpc(value),
@@ -83,7 +89,16 @@ impl<'a> RequestHead<'a> {
         } else if name == TICKET.as_bytes() {
             set_once(&mut self.ticket, value);
         }
+        self.is_poll |= name == POLL.as_bytes();
         self.rouse_headers.extend(str::from_utf8(name));
+    }
+
+    /// Browsers say so only to HTTPS and to localhost.
+    pub fn is_page_load(&self) -> bool {
+        let wants_html = || contains(self.accept, "text/html");
+        self.method == b"GET"
+            && !self.is_upgrade
+            && self.fetch_mode.map_or_else(wants_html, |mode| mode == b"navigate")
     }
 
     /// For a ready check. Empty if a header named the actor: the host could then be anything.

@@ -1,8 +1,22 @@
 //! A reason, put the way its client expects.
 
-use rouse_proto::Reason;
+use rouse_proto::{ActorId, Reason};
 
-use crate::{Millis, headers};
+use crate::{Millis, headers, page};
+
+const HTML: &str = "text/html; charset=utf-8";
+
+/// How a client is to be answered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Form {
+    Json,
+    Grpc,
+    Page,
+    /// A page load whose hold has been cut short for the waiting page.
+    WaitingPage,
+    /// That page's script, which only wants to know when the actor is ready.
+    Poll,
+}
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Refusal {
@@ -14,20 +28,44 @@ pub struct Refusal {
 }
 
 impl Refusal {
-    pub fn new(reason: Reason, is_grpc: bool, held: Option<Millis>) -> Self {
-        let (name, text, status) = (reason.name(), reason.text(), reason.http_status());
-        let mut headers = vec![(headers::REASON, name.to_owned())];
-        headers.extend(held.map(|held| (headers::HELD, held.to_string())));
-        if is_grpc {
-            let body = format!("{name}: {text}");
-            return Self { status: 200, grpc_status: Some(reason.grpc_status()), headers, body };
+    pub fn new(reason: Reason, form: Form, actor: Option<&ActorId>, held: Option<Millis>) -> Self {
+        let status = reason.http_status();
+        match form {
+            Form::Grpc => Self {
+                status: 200,
+                grpc_status: Some(reason.grpc_status()),
+                headers: reason_headers(reason, held),
+                body: format!("{reason}: {}", reason.text()),
+            },
+            Form::Page | Form::WaitingPage => {
+                Self::http(reason, status, HTML, page::refusal(reason, actor), held)
+            }
+            Form::Json | Form::Poll => {
+                Self::http(reason, status, "application/problem+json", reason.problem_json(), held)
+            }
         }
+    }
 
-        headers.push(("content-type", "application/problem+json".into()));
-        headers.push(("cache-control", "no-store".into()));
+    pub fn waiting_page(actor: &ActorId, held: Millis, own: &str) -> Self {
+        Self::http(Reason::ResumeInProgress, 503, HTML, page::waiting(actor, held, own), Some(held))
+    }
+
+    pub fn empty(status: u16) -> Self {
+        let headers = vec![("cache-control", "no-store".into())];
+        Self { status, grpc_status: None, headers, body: String::new() }
+    }
+
+    fn http(reason: Reason, status: u16, kind: &str, body: String, held: Option<Millis>) -> Self {
+        let mut headers = reason_headers(reason, held);
+        headers.extend([("content-type", kind.into()), ("cache-control", "no-store".into())]);
         if matches!(status, 503 | 504) {
             headers.push(("retry-after", "1".into()));
         }
-        Self { status, grpc_status: None, headers, body: reason.problem_json() }
+        Self { status, grpc_status: None, headers, body }
     }
+}
+
+fn reason_headers(reason: Reason, held: Option<Millis>) -> Vec<(&'static str, String)> {
+    let held = held.map(|held| (headers::HELD, held.to_string()));
+    [(headers::REASON, reason.name().to_owned())].into_iter().chain(held).collect()
 }

@@ -2,7 +2,7 @@
 
 use rouse_proto::{ActorId, v1::Mode};
 
-use crate::Millis;
+use crate::{Millis, refusal::Form};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Request {
@@ -10,7 +10,9 @@ pub struct Request {
     pub mode: Mode,
     pub arrived: Millis,
     pub deadline: Millis,
-    pub is_grpc: bool,
+    pub form: Form,
+    /// The answer in place of `actor_asleep`.
+    pub asleep_status: Option<u16>,
     /// When the client's `grpc-timeout` ends.
     pub grpc_deadline: Option<Millis>,
     /// `None` while it is not known.

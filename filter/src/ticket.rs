@@ -4,9 +4,13 @@
 
 use rouse_proto::{ActorId, v1::Mode};
 
-use crate::{Millis, request::Request};
+use crate::{Millis, hold, refusal::Form, request::Request};
 
-const RETURNS_MARK: &str = " +";
+// What most requests lack comes last, each after its mark.
+const RETURNS: &str = " +";
+const FORM: &str = " ~";
+const ASLEEP: &str = " =";
+const FORMS: [Form; 5] = [Form::Json, Form::Grpc, Form::Page, Form::WaitingPage, Form::Poll];
 
 /// A request as it was when it was sent to an address.
 #[derive(Debug)]
@@ -26,19 +30,26 @@ impl Ticket {
         for number in numbers.into_iter().chain(request.grpc_deadline) {
             text.extend([" ", itoa::Buffer::new().format(number)]);
         }
-        if request.returns > 0 {
-            text.extend([RETURNS_MARK, itoa::Buffer::new().format(request.returns)]);
+        for (mark, number) in [
+            (RETURNS, request.returns.into()),
+            (FORM, request.form as u16),
+            (ASLEEP, request.asleep_status.unwrap_or(0)),
+        ] {
+            if number > 0 {
+                text.extend([mark, itoa::Buffer::new().format(number)]);
+            }
         }
         text
     }
 
     pub fn parse(value: &[u8]) -> Option<Self> {
         let text = str::from_utf8(value).ok()?;
-        let (text, returns) = text.split_once(RETURNS_MARK).unwrap_or((text, "0"));
+        let marked = |mark| text.split_once(mark)?.1.split(' ').next();
+        let marked_number = |mark| marked(mark).unwrap_or("0").parse::<u16>().ok();
         let mut fields = text.split(' ');
         let actor = fields.next()?.parse().ok()?;
         let address = fields.next()?.to_owned();
-        let mut number = || fields.next()?.parse::<u64>().ok();
+        let mut number = || hold::parse_number(fields.next()?.as_bytes());
         let arrived = number()?;
         Some(Self(Request {
             actor,
@@ -50,8 +61,9 @@ impl Ticket {
             grpc_deadline: number(),
             failed_address: Some(address),
             replayable: true,
-            returns: returns.parse().ok()?,
-            is_grpc: false,
+            returns: marked_number(RETURNS)?.try_into().ok()?,
+            form: *FORMS.get(usize::from(marked_number(FORM)?))?,
+            asleep_status: Some(marked_number(ASLEEP)?).filter(|status| *status > 0),
             body_bytes: None,
         }))
     }

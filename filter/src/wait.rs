@@ -8,7 +8,7 @@ use rouse_proto::{
     v1::{WakeRequest, WakeResponse, wake_response::Outcome},
 };
 
-use crate::{Millis, cache, obstacles::Obstacles, request::Request};
+use crate::{Millis, cache, obstacles::Obstacles, refusal::Form, request::Request};
 
 /// The pause before each replay. An address that passes the ready check and still turns the
 /// request away is one that the backend has yet to correct. Each replay adds a hop inside Envoy,
@@ -64,6 +64,7 @@ pub enum Answer {
     Refusal {
         reason: Reason,
         waited: bool,
+        waiting_page: String,
     },
     /// It failed in transport, made no sense, or reached a draining replica.
     Lost,
@@ -83,6 +84,7 @@ impl Answer {
             Some(Outcome::Refusal(refusal)) => Self::Refusal {
                 reason: Reason::from_name(&refusal.reason).unwrap_or(Reason::BackendUnavailable),
                 waited: refusal.waited,
+                waiting_page: refusal.waiting_page,
             },
             _ => Self::Lost,
         }
@@ -95,8 +97,10 @@ pub struct Wait {
     /// For the ready check.
     pub host: String,
     pub origin: String,
+    /// The actor's own, if a refusal brought it.
+    pub waiting_page: String,
     pub started: Millis,
-    called: Millis,
+    pub called: Millis,
     lost_calls: u32,
     /// The address in the last answer, if its promise had ended when it came.
     lapsed: Option<String>,
@@ -110,6 +114,7 @@ impl Wait {
             request,
             host: String::new(),
             origin: String::new(),
+            waiting_page: String::new(),
             started: now,
             called: now,
             lost_calls: 0,
@@ -143,6 +148,7 @@ impl Wait {
             host: self.host.clone(),
             reports_use: true,
             origin: self.origin.clone(),
+            shows_waiting_page: matches!(self.request.form, Form::WaitingPage | Form::Poll),
         }
         .encode_to_vec()
     }
@@ -176,7 +182,8 @@ impl Wait {
                 self.spare_copies(is_same, now)
                     .unwrap_or_else(|| self.on_route(address, valid, usable, now))
             }
-            Answer::Refusal { reason, waited } => {
+            Answer::Refusal { reason, waited, waiting_page } => {
+                self.waiting_page = waiting_page;
                 self.request.waited |= waited;
                 obstacles.note(&self.request.actor, reason, now);
                 Step::Refuse(reason)

@@ -26,6 +26,18 @@ pub const TRACE_HEADERS: [&str; 3] = ["x-request-id", "traceparent", "tracestate
 /// Response headers by which an address says that it did not act on a request.
 pub const STALE_HEADERS: [&str; 2] = ["x-rouse-stale", "x-ate-assignment-stale"];
 
+/// A configured origin as browsers send it, or `*`. `None` if it is neither.
+pub fn origin(text: &str) -> Option<String> {
+    let text = text.strip_suffix('/').unwrap_or(text).to_ascii_lowercase();
+    let Some((scheme, host)) = text.split_once("://") else { return (text == "*").then_some(text) };
+    let is_fit = |part: &str, marks: &str| {
+        !part.is_empty() && part.chars().all(|c| c.is_ascii_alphanumeric() || marks.contains(c))
+    };
+    let usual_port = if scheme == "https" { ":443" } else { ":80" };
+    let host = host.strip_suffix(usual_port).unwrap_or(host);
+    (is_fit(scheme, "+-.") && is_fit(host, "-._:[]")).then(|| format!("{scheme}://{host}"))
+}
+
 /// A configured header name, in the lower case that Envoy uses. `None` if it is not one, or is
 /// `host`, which filters never see under that name.
 pub fn header_name(text: &str) -> Option<String> {

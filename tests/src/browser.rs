@@ -85,7 +85,10 @@ impl Browser {
 
     pub async fn until_shows(&self, text: &str) {
         let shows = async || {
-            self.evaluate("document.body.innerText").await.as_str().unwrap().contains(text)
+            self.evaluate("document.body?.innerText")
+                .await
+                .as_str()
+                .is_some_and(|all| all.contains(text))
         };
         until(&format!("the page shows {text}"), shows).await;
     }

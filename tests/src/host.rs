@@ -88,13 +88,24 @@ pub struct Host {
     tenant: Mutex<Option<String>>,
     turned_away: Mutex<usize>,
     is_stopping: Mutex<bool>,
+    keeps_no_connection: Mutex<bool>,
     server: Mutex<Option<Server>>,
 }
 
 impl Host {
     pub fn new(address: SocketAddr, guard: Guard, acts: Acts, tls: Option<Tls>) -> Arc<Self> {
-        let (tenant, turned_away, is_stopping, server) = Default::default();
-        Arc::new(Self { address, guard, acts, tls, tenant, turned_away, is_stopping, server })
+        let (tenant, turned_away, is_stopping, keeps_no_connection, server) = Default::default();
+        Arc::new(Self {
+            address,
+            guard,
+            acts,
+            tls,
+            tenant,
+            turned_away,
+            is_stopping,
+            keeps_no_connection,
+            server,
+        })
     }
 
     pub fn listen(self: &Arc<Self>) {
@@ -114,9 +125,9 @@ impl Host {
         }
     }
 
-    /// Once their requests are answered.
+    /// From now on, each with its next response: closing an idle one would race with a request.
     pub fn close_connections(&self) {
-        self.server.lock().iter().for_each(Server::send_go_away);
+        *self.keeps_no_connection.lock() = true;
     }
 
     pub fn set_tenant(&self, actor: Option<&str>) {
@@ -157,7 +168,13 @@ impl Host {
             ["headers", count, size] => with_headers(count.parse().ok()?, size.parse().ok()?),
             ["bytes", size] => respond(200, vec![b'x'; size.parse().ok()?]),
             ["reset"] => self.describe(request, actor).await.and(None),
-            _ => self.describe(request, actor).await,
+            _ => {
+                let mut response = self.describe(request, actor).await?;
+                if *self.keeps_no_connection.lock() {
+                    response.headers_mut().insert("connection", "close".parse().ok()?);
+                }
+                Some(response)
+            }
         }
     }
 

@@ -14,6 +14,7 @@ pub mod ports;
 pub mod process;
 pub mod relay;
 pub mod replica;
+pub mod run;
 pub mod samples;
 pub mod server;
 pub mod stack;

@@ -109,18 +109,14 @@ impl Process {
         let is_stopped = |thread: fs::DirEntry| {
             fs::read_to_string(thread.path().join("stat")).is_ok_and(|stat| stat.contains(") T "))
         };
-        until("it has stopped", async || self.threads().all(is_stopped)).await;
-    }
-
-    fn threads(&self) -> impl Iterator<Item = fs::DirEntry> {
-        fs::read_dir(format!("/proc/{}/task", self.child.id())).expect("it runs").flatten()
+        until("it has stopped", async || threads(self.pid()).all(is_stopped)).await;
     }
 
     pub fn thaw(&mut self) {
         self.signal(Signal::CONT);
     }
 
-    fn signal(&mut self, signal: Signal) {
+    pub fn signal(&mut self, signal: Signal) {
         // Once it has been reaped, its id may be another process's.
         assert!(self.is_running(), "it has exited");
         kill_process(self.pid(), signal).expect("the signal is sent");
@@ -181,12 +177,19 @@ impl Process {
         kibibytes.and_then(|number| number.parse::<u64>().ok()).expect("a figure") << 10
     }
 
-    /// Of the threads that it has now. The process's own total counts only whole ticks.
     pub fn cpu_time(&self) -> Duration {
-        let nanos =
-            self.threads().filter_map(|thread| number_in(&thread.path().join("schedstat"), 0));
-        Duration::from_nanos(nanos.sum())
+        cpu_time(self.pid())
     }
+}
+
+fn threads(pid: Pid) -> impl Iterator<Item = fs::DirEntry> + use<> {
+    fs::read_dir(format!("/proc/{}/task", pid.as_raw_pid())).expect("it runs").flatten()
+}
+
+/// Of the threads that it has now. The process's own total counts only whole ticks.
+pub fn cpu_time(pid: Pid) -> Duration {
+    let nanos = threads(pid).filter_map(|thread| number_in(&thread.path().join("schedstat"), 0));
+    Duration::from_nanos(nanos.sum())
 }
 
 fn number_in(file: &Path, index: usize) -> Option<u64> {

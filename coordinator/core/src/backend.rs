@@ -28,6 +28,11 @@ pub trait Backend: Send + Sync {
 
     /// Some of the running actors. `None` if this backend cannot list them.
     async fn list(&self, cursor: Option<&str>) -> Result<Option<Page>, Failure>;
+
+    /// Why an actor that no request uses must stay awake, if it must. Ends by itself.
+    async fn busy(&self, _actor: &ActorId) -> Option<String> {
+        None
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

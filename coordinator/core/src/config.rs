@@ -1,12 +1,12 @@
 //! A replica's settings, and each actor's.
 
-use std::{collections::HashMap, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use rouse_proto::ActorId;
 
 use crate::{ready::ReadyCheck, sleep::Idle};
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Config {
     pub node: String,
     pub lease_ttl: Duration,
@@ -17,9 +17,14 @@ pub struct Config {
     pub max_concurrent_suspends: usize,
     /// The most lookups at once, and the most probes.
     pub max_concurrent_checks: usize,
-    /// For every actor that `actors` does not list.
-    pub defaults: Policy,
-    pub actors: HashMap<ActorId, Policy>,
+    /// For every actor that is not listed.
+    pub defaults: Arc<Policy>,
+    pub listed: Option<Arc<dyn Listed>>,
+}
+
+/// Actors with settings of their own, which may change at any time. Rouse manages their sleep.
+pub trait Listed: Send + Sync {
+    fn policy(&self, actor: &ActorId) -> Option<Arc<Policy>>;
 }
 
 /// What may differ between actors.
@@ -44,10 +49,11 @@ pub enum OnStoreLoss {
 
 impl Config {
     pub fn manages_sleep(&self) -> bool {
-        self.actors.values().chain([&self.defaults]).any(|policy| policy.idle.is_some())
+        self.listed.is_some() || self.defaults.idle.is_some()
     }
 
-    pub fn policy(&self, actor: &ActorId) -> &Policy {
-        self.actors.get(actor).unwrap_or(&self.defaults)
+    pub fn policy(&self, actor: &ActorId) -> Arc<Policy> {
+        let own = self.listed.as_ref().and_then(|listed| listed.policy(actor));
+        own.unwrap_or_else(|| self.defaults.clone())
     }
 }

@@ -10,10 +10,10 @@ use crate::{
     config::Config,
     flight::{FlightStatus, Flights},
     gate::Usage,
-    history::Happening,
+    history::{Happening, What},
     parts::Parts,
     request,
-    sleep::{DrainKind, Idle, Kept, Slept, put_to_sleep, start_sweeping},
+    sleep::{Change, DrainKind, Idle, Kept, Phase, Slept, put_to_sleep, review, start_sweeping},
     state::Obstacle,
     surroundings::Surroundings,
     waiters::Waiters,
@@ -81,12 +81,39 @@ impl Coordinator {
     }
 
     /// Goes on even if the future is dropped. With `force`, open requests are not waited for.
-    pub async fn sleep(&self, actor: ActorId, force: bool) -> Result<Slept, Kept> {
+    pub async fn sleep(&self, actor: ActorId, force: bool, trigger: String) -> Result<Slept, Kept> {
         let (parts, (sender, result)) = (self.parts.clone(), oneshot::channel());
         let kind = if force { DrainKind::Abrupt } else { DrainKind::Forced };
-        self.parts
-            .spawn_work(async move { _ = sender.send(put_to_sleep(&parts, &actor, kind).await) });
+        self.parts.spawn_work(async move {
+            _ = sender.send(put_to_sleep(&parts, &actor, kind, &trigger).await);
+        });
         result.await.unwrap_or_else(|_| Err(Kept::gave_way("the replica is shutting down")))
+    }
+
+    /// For an actor whose settings have changed.
+    pub async fn reconsider(&self, actor: &ActorId) {
+        self.parts.setbacks.forget_failed_starts(actor);
+        review(&self.parts, actor).await;
+    }
+
+    /// For an actor that has stopped by itself.
+    pub async fn note_exit(&self, actor: &ActorId, how: String) {
+        let exit = Happening { error: Some(how), ..Happening::now(What::Exited) };
+        self.parts.history.add(actor, exit).await;
+        review(&self.parts, actor).await;
+    }
+
+    /// Those that are awake, and those whose last start failed.
+    pub fn actors_of_note(&self) -> Vec<ActorId> {
+        [self.parts.records.actors(), self.parts.setbacks.failed_actors()].concat()
+    }
+
+    /// `None` unless it is awake, and no wake or sleep is under way.
+    pub async fn unused_for(&self, actor: &ActorId) -> Option<Duration> {
+        let reading = self.parts.records.change(actor, &Change::Read).await.ok()?;
+        let record =
+            reading.record.filter(|record| record.phase == Phase::Awake && !reading.is_leased)?;
+        Some(Duration::from_millis(reading.now.saturating_sub(record.used_at)))
     }
 
     /// Oldest first.

@@ -90,7 +90,7 @@ impl Finder {
     /// keeps its lease until the actor is ready.
     async fn is_in_doubt(&self, actor: &ActorId, address: SocketAddr, hint: Hint) -> bool {
         let Surroundings { prober, store, .. } = &self.outside;
-        (hint == Hint::OneTry && prober.probe(&ReadyCheck::Tcp, address, &[]).await.is_err())
+        (hint == Hint::OneTry && prober.probe(actor, &ReadyCheck::Tcp, address, &[]).await.is_err())
             || matches!(timeout(STORE_PATIENCE, store.read(actor)).await, Ok(Ok(Some(_))))
     }
 
@@ -113,7 +113,7 @@ impl Finder {
             (self.config.policy(&actor).ready_check.clone(), self.spaces.share(&actor));
         Box::pin(async move {
             let _place = places.take(share, Turn::FirstTry).await;
-            let result = prober.probe(&check, address, &hosts).await;
+            let result = prober.probe(&actor, &check, address, &hosts).await;
             if let Some(memory) = actors.lock().get_mut(&actor) {
                 memory.under_way.take_if(|(at, _)| *at == address);
                 memory.passed = result.is_ok().then(|| (address, Instant::now()));

@@ -34,6 +34,8 @@ pub enum What {
     Slept,
     KeptAwake,
     SleepFailed,
+    /// It stopped by itself.
+    Exited,
     /// From a later release.
     #[default]
     #[serde(other)]

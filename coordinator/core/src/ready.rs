@@ -3,6 +3,7 @@
 use std::{fmt, net::SocketAddr, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
+use rouse_proto::ActorId;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum ReadyCheck {
@@ -12,6 +13,8 @@ pub enum ReadyCheck {
     HttpAnswer,
     /// A GET of this path gets a 2xx.
     Http(String),
+    /// This command exits 0.
+    Exec(String),
 }
 
 impl fmt::Display for ReadyCheck {
@@ -21,6 +24,7 @@ impl fmt::Display for ReadyCheck {
             Self::Tcp => f.write_str("tcp"),
             Self::HttpAnswer => f.write_str("http"),
             Self::Http(path) => write!(f, "http:{path}"),
+            Self::Exec(_) => f.write_str("exec"),
         }
     }
 }
@@ -30,6 +34,7 @@ pub trait Prober: Send + Sync {
     /// Ends by itself. The error says why the actor is not ready. `hosts` may be the actor's own.
     async fn probe(
         &self,
+        actor: &ActorId,
         check: &ReadyCheck,
         address: SocketAddr,
         hosts: &[Arc<str>],
@@ -76,8 +81,9 @@ pub(crate) fn probing(
         (_, Hint::ReadyAt(ready)) if ready == address => Probing::Never,
         (_, Hint::ReadyAt(_) | Hint::Doubtful) => Probing::First,
         _ if passed < JUST_NOW => Probing::Never,
-        // Unlike a connection, an HTTP answer may be slow.
-        (ReadyCheck::HttpAnswer | ReadyCheck::Http(_), _) if passed < KNOWN_FOR => Probing::Aside,
+        (ReadyCheck::Tcp, _) => Probing::First,
+        // Unlike a connection, any other check may be slow.
+        _ if passed < KNOWN_FOR => Probing::Aside,
         _ => Probing::First,
     }
 }

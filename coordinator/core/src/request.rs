@@ -27,6 +27,8 @@ use crate::{
 
 /// A request whose first look at its actor takes longer than this is a waiter too.
 const PROMPT: Duration = Duration::from_millis(100);
+/// How long a wake goes on for a caller that will ask again.
+const TIME_TO_COME_BACK: Duration = Duration::from_secs(5);
 
 pub async fn serve(
     parts: &Arc<Parts>,
@@ -85,15 +87,16 @@ struct Request<'a> {
 
 impl Request<'_> {
     async fn pursue(&mut self) -> Outcome {
-        let Wake { actor, mode, forget_failures, host, .. } = self.wake;
-        if let Some(host) = host {
+        let Wake { actor, mode, forget_failures, trace, .. } = self.wake;
+        if let Some(host) = &trace.host {
             self.parts.finder.note_host(actor, host);
         }
         if *forget_failures {
             self.parts.setbacks.forget_failed_starts(actor);
         }
         // With no seat, the request's own look still serves an actor that runs.
-        let may_wait = *mode == Mode::Wait && !self.parts.draining.is_cancelled();
+        let may_wait =
+            matches!(mode, Mode::Wait | Mode::IfAwake) && !self.parts.draining.is_cancelled();
         if may_wait && self.flights.contains(actor) && self.take_seat() {
             self.passenger = self.flights.join_existing(actor);
         }
@@ -189,7 +192,7 @@ impl Request<'_> {
 
     fn on_not_awake(&mut self, state: ActorState) -> ControlFlow<Outcome> {
         let Self { parts, flights, wake: Wake { actor, mode, trace, .. }, .. } = *self;
-        if *mode == Mode::NoWake {
+        if matches!(mode, Mode::NoWake | Mode::IfAwake) {
             return Break(self.refuse(Reason::ActorAsleep));
         }
         if let Some(reason) = parts.setbacks.recent_failure(actor) {
@@ -237,6 +240,11 @@ impl Request<'_> {
             self.note_trouble(lookup.clone());
         }
         let reason = obstacle.unwrap_or_else(|| lookup.unwrap_or(Obstacle::STARTING).reason);
+        if let Some(mut passenger) = self.passenger.take_if(|_| self.wake.comes_back) {
+            let stay = async move { _ = timeout(TIME_TO_COME_BACK, passenger.verdict()).await };
+            (self.parts.outside.spawn)(Box::pin(stay));
+            return self.refuse(reason);
+        }
         warn!(%actor, %reason, request_id = trace.request_id(), "a request reached its deadline");
         self.refuse(reason)
     }

@@ -53,6 +53,10 @@ impl Setbacks {
         failed_starts.peek(actor).filter(|f| Instant::now() < f.rest_ends).map(|f| f.reason)
     }
 
+    pub fn failed_actors(&self) -> Vec<ActorId> {
+        self.failed_starts.lock().iter().map(|(actor, _)| actor.clone()).collect()
+    }
+
     pub fn forget_failed_starts(&self, actor: &ActorId) {
         self.failed_starts.lock().pop(actor);
     }

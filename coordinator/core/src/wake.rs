@@ -17,8 +17,8 @@ pub struct Wake {
     pub forget_failures: bool,
     /// The caller will report what use it makes of the route.
     pub reports_use: bool,
-    /// The host that named the actor.
-    pub host: Option<Arc<str>>,
+    /// The caller will ask again, so the wake should go on after its deadline.
+    pub comes_back: bool,
     pub trace: Trace,
 }
 
@@ -27,7 +27,7 @@ impl Wake {
         match self.mode {
             _ if !self.reports_use => Usage::Unreported,
             Mode::NoWake => Usage::Passive,
-            Mode::Wait | Mode::Nudge => Usage::Ordinary,
+            Mode::Wait | Mode::Nudge | Mode::IfAwake => Usage::Ordinary,
         }
     }
 }
@@ -55,6 +55,8 @@ pub struct Trace {
     headers: [Option<Arc<str>>; TRACE_HEADERS.len()],
     /// For people, like `GET /notes`.
     pub origin: Option<Arc<str>>,
+    /// The host that named the actor.
+    pub host: Option<Arc<str>>,
 }
 
 impl Trace {

@@ -1,5 +1,6 @@
 //! The platforms that Rouse can wake actors on, one folder each.
 
+pub(crate) mod command;
 pub(crate) mod credentials;
 pub(crate) mod http;
 pub mod substrate;

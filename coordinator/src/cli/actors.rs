@@ -9,11 +9,11 @@ use rouse_core::history::{Happening, What};
 use rouse_proto::ActorId;
 use serde_json::json;
 
-use super::{
-    admin_client::AdminClient,
-    table::{printable, span, table},
+use super::{admin_client::AdminClient, table::table};
+use crate::{
+    output::{printable, span, without_colours},
+    server::actors::{Actor, Page, State},
 };
-use crate::server::actors::{Actor, Page, State};
 
 #[derive(clap::Args)]
 pub struct ListFlags {
@@ -30,7 +30,9 @@ impl ListFlags {
         let (mut actors, mut path) = (BTreeMap::new(), "/actors".to_owned());
         let manages_sleep = loop {
             let (page, _) = self.admin.get::<Page>(&path).await?;
-            actors.extend(page.actors.into_iter().map(|actor| (actor.actor.clone(), actor)));
+            for actor in page.actors {
+                actors.entry(actor.actor.clone()).or_insert(actor);
+            }
             let Some(cursor) = page.cursor else { break page.manages_sleep };
             path = format!("/actors?cursor={cursor}");
         };
@@ -88,11 +90,19 @@ impl WhyFlags {
         }
         facts.extend(Some(note).filter(|note| !note.is_empty()));
         let summary = printable(&format!("{name}: {}", facts.join("; "))) + "\n";
-        Ok(match actor.history.unwrap_or_default().as_slice() {
+        let story = match actor.history.unwrap_or_default().as_slice() {
             [] => summary + "Nothing has happened to it in the last day.\n",
             history => {
                 let heading = ["WHEN", "WHAT", "CALL", "READY", "BY", "CAUSED BY", "ERROR"];
                 summary + &table(heading, history.iter().map(line))
+            }
+        };
+        Ok(match actor.output.unwrap_or_default().as_slice() {
+            [] => story,
+            lines => {
+                let lines =
+                    lines.iter().map(|line| format!("  {}\n", printable(&without_colours(line))));
+                format!("{story}\nIts last output:\n{}", lines.collect::<String>())
             }
         })
     }
@@ -108,6 +118,7 @@ fn line(happening: &Happening) -> [String; 7] {
         What::Slept => "slept",
         What::KeptAwake => "kept awake",
         What::SleepFailed => "sleep failed",
+        What::Exited => "stopped by itself",
         What::Other => "?",
     };
     let joined = |parts: [&Option<String>; 2], between| {

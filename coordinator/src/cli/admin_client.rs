@@ -8,31 +8,37 @@ use http_body_util::{BodyExt, Empty, Limited};
 use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 
-use super::table::printable;
-use crate::net::{Dialer, HostPort};
+use crate::{
+    net::{Dialer, HostPort},
+    output::printable,
+    run::Record,
+};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 const LARGEST_REPLY: usize = 16 << 20;
 
 #[derive(clap::Args)]
 pub struct AdminClient {
-    /// Any replica's --admin-listen
-    #[arg(long, env = "ROUSE_ADMIN", value_name = "HOST:PORT", default_value = "127.0.0.1:7401", value_parser = admin_address)]
-    admin: HostPort,
+    /// Any replica's --admin-listen [default: that of `rouse run`, or 127.0.0.1:7401]
+    #[arg(long, env = "ROUSE_ADMIN", value_name = "HOST:PORT", value_parser = admin_address)]
+    admin: Option<HostPort>,
 }
 
 impl AdminClient {
     /// The reply, and its text.
     pub async fn get<T: DeserializeOwned>(&self, path: &str) -> anyhow::Result<(T, String)> {
-        let fix = || format!("cannot read http://{}{path}; check --admin", self.admin);
-        let body = timeout(TIMEOUT, self.fetch(path)).await;
+        let find =
+            || Record::find(|run| run.admin, ([127, 0, 0, 1], 7401).into()).map(HostPort::from);
+        let admin = self.admin.clone().map_or_else(find, Ok).context("--admin")?;
+        let fix = || format!("cannot read http://{admin}{path}; check --admin");
+        let body = timeout(TIMEOUT, Self::fetch(&admin, path)).await;
         let body = body.unwrap_or_else(|_| Err(anyhow!("no answer"))).with_context(fix)?;
         Ok((serde_json::from_str(&body).with_context(fix)?, body + "\n"))
     }
 
-    async fn fetch(&self, path: &str) -> anyhow::Result<String> {
-        let client = Dialer::default().http_client::<Empty<Bytes>>(self.admin.clone(), false);
-        let response = client.get(format!("http://{}{path}", self.admin).parse()?).await?;
+    async fn fetch(admin: &HostPort, path: &str) -> anyhow::Result<String> {
+        let client = Dialer::default().http_client::<Empty<Bytes>>(admin.clone(), false);
+        let response = client.get(format!("http://{admin}{path}").parse()?).await?;
         let status = response.status();
         let body = Limited::new(response.into_body(), LARGEST_REPLY).collect().await;
         let body =

@@ -29,7 +29,7 @@ use crate::{
 const FORM: &str = "--backend: write http://HOST:PORT[/PATH], https://… or substrate://HOST:PORT";
 const DEFAULT_SUBSTRATE_ROUTE_TTL: Duration = Duration::from_secs(5);
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Backend")]
 pub struct BackendFlags {
     /// The platform: http://…, https://… or substrate://HOST:PORT
@@ -146,8 +146,24 @@ impl BackendFlags {
         Ok(Arc::new(HttpBackend::new(&url, peer, credentials, self.idle.is_some()).context(FORM)?))
     }
 
+    /// For an actor's own `backend`. It is shown no credential that is meant for another server.
+    pub fn backend_at(&self, url: &Url) -> anyhow::Result<Arc<dyn Backend>> {
+        let mut own = Self { backend: Some(url.to_string()), ..self.clone() };
+        (own.substrate_api, own.substrate_worker_port, own.substrate_route_ttl) =
+            (None, None, None);
+        own.backend_plaintext = false;
+        let is_foreign = self.url().is_ok_and(|usual| usual.origin() != url.origin());
+        if is_foreign {
+            own.backend_token_file = None;
+        }
+        if is_foreign || url.scheme() == "http" {
+            (own.backend_ca, own.backend_cert, own.backend_server_name) = (None, None, None);
+        }
+        own.backend()
+    }
+
     // Not parsed by clap, whose errors would repeat a password.
-    fn url(&self) -> anyhow::Result<Url> {
+    pub fn url(&self) -> anyhow::Result<Url> {
         let url = self.backend.as_deref().and_then(|text| Url::parse(text).ok()).context(FORM)?;
         ensure!(url.query().is_none() && url.fragment().is_none(), "{FORM}, with no query");
         ensure!(

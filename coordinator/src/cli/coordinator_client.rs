@@ -9,9 +9,12 @@ use tokio::time::timeout;
 use tonic::{Code, Request, Response, Status, body::Body};
 
 use super::values;
-use crate::net::{
-    Connector, Dialer, FlagFile, HostPort,
-    tls::{self, Identity},
+use crate::{
+    net::{
+        Connector, Dialer, FlagFile, HostPort,
+        tls::{self, Identity},
+    },
+    run::Record,
 };
 
 /// Beyond a call's own time, for connecting and for the reply. Only after that is the coordinator
@@ -52,14 +55,9 @@ impl CoordinatorTls {
 
 #[derive(clap::Args)]
 pub struct CoordinatorClient {
-    /// Any replica's --listen
-    #[arg(
-        long,
-        env = "ROUSE_COORDINATOR",
-        value_name = "HOST:PORT",
-        default_value = "127.0.0.1:7400"
-    )]
-    pub coordinator: HostPort,
+    /// Any replica's --listen [default: that of `rouse run`, or 127.0.0.1:7400]
+    #[arg(long, env = "ROUSE_COORDINATOR", value_name = "HOST:PORT")]
+    coordinator: Option<HostPort>,
     #[command(flatten)]
     tls: CoordinatorTls,
 }
@@ -71,7 +69,9 @@ impl CoordinatorClient {
         time: Duration,
         method: impl AsyncFnOnce(&mut Stub, Request<In>) -> Result<Response<Out>, Status>,
     ) -> anyhow::Result<Out> {
-        let peer = &self.coordinator;
+        let find =
+            || Record::find(|run| run.grpc, ([127, 0, 0, 1], 7400).into()).map(HostPort::from);
+        let peer = &self.coordinator.clone().map_or_else(find, Ok).context("--coordinator")?;
         let tls = self.tls.ca().map(|ca| tls::client(Some(ca), self.tls.identity(), Some(b"h2")));
         let dialer = Dialer {
             tls: tls.transpose()?.map(Arc::new),

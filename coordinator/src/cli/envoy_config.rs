@@ -14,7 +14,11 @@ use serde_json::json;
 use super::{coordinator_client::CoordinatorTls, values};
 use crate::{
     backend::substrate::Api,
-    envoy::{ClientTls, Gateway, SUBSTRATE_HOSTS, module, secrets::SecretFiles},
+    envoy::{
+        Admin, ClientTls, Gateway, SUBSTRATE_HOSTS,
+        module::{self, Module},
+        secrets::SecretFiles,
+    },
     net::{FlagFile, HostPort, tls::Identity},
 };
 
@@ -30,7 +34,10 @@ enum Preset {
 
 #[derive(clap::Args)]
 pub struct Flags {
-    /// The filter module [default: rouse_filter.wasm as installed with this binary]
+    /// A rouse.yaml, for the flags under its `gateway`; implies --directory
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// The filter module [default: rouse_filter.wasm as installed with this binary, or else the one in it]
     #[arg(long, value_name = "PATH")]
     wasm: Option<PathBuf>,
     /// A coordinator, or a DNS name for several; repeatable
@@ -38,10 +45,10 @@ pub struct Flags {
     coordinator: Vec<HostPort>,
     /// Where clients connect
     #[arg(long, value_name = "IP:PORT", default_value = "127.0.0.1:8080", value_parser = values::listen_address)]
-    listen: SocketAddr,
-    /// Envoy's admin interface
-    #[arg(long, value_name = "IP:PORT", default_value = "127.0.0.1:9901", value_parser = values::listen_address)]
-    admin: SocketAddr,
+    pub listen: SocketAddr,
+    /// Envoy's admin interface; also unix:PATH
+    #[arg(long, value_name = "IP:PORT", default_value = "127.0.0.1:9901", value_parser = admin)]
+    pub admin: Admin,
     /// How a host names its actor; {space} is optional [default: {name}.{space}.localhost]
     #[arg(long, value_name = "PATTERN")]
     host_pattern: Option<HostPattern>,
@@ -60,6 +67,18 @@ pub struct Flags {
     /// Paths that never wake an actor; repeatable
     #[arg(long, value_name = "PREFIX", value_parser = path_prefix)]
     no_wake_path: Vec<String>,
+    /// Ask the coordinators for hosts, and for each actor's own settings
+    #[arg(long)]
+    directory: bool,
+    /// Let an actor's own hold be above --max-hold
+    #[arg(long)]
+    fit_max_hold: bool,
+    /// Show browsers a page while an actor starts, and refusals as pages
+    #[arg(long)]
+    waiting_page: bool,
+    /// Let this origin's scripts read refusals; repeatable
+    #[arg(long, value_name = "ORIGIN", value_parser = origin)]
+    cors_origin: Vec<String>,
     /// Routes cached by each Envoy worker; 0 turns the cache off
     #[arg(long, value_name = "N", default_value = "20000", value_parser = clap::value_parser!(u32).range(..=1_000_000))]
     cached_routes: u32,
@@ -93,7 +112,7 @@ pub struct Flags {
 
     /// Certificate chain shown to clients
     #[arg(long, value_name = "FILE", help_heading = "TLS")]
-    tls_cert: Option<PathBuf>,
+    pub tls_cert: Option<PathBuf>,
     /// Its key [default: in the certificate's file]
     #[arg(long, value_name = "FILE", requires = "tls_cert", help_heading = "TLS")]
     tls_key: Option<PathBuf>,
@@ -117,30 +136,38 @@ pub struct Flags {
 }
 
 impl Flags {
+    /// All that needs no file to be opened.
+    pub fn check(&self) -> anyhow::Result<()> {
+        ensure!(
+            self.hold.is_none_or(|hold| hold <= self.max_hold),
+            "--hold is above --max-hold ({:?}); lower it, or raise --max-hold",
+            self.max_hold
+        );
+        if let Admin::Port(admin) = self.admin {
+            let ips = [self.listen.ip(), admin.ip()];
+            let share_ip = ips[0] == ips[1] || ips.iter().any(IpAddr::is_unspecified);
+            ensure!(
+                !share_ip || self.listen.port() != admin.port() || self.listen.port() == 0,
+                "--listen and --admin need different ports"
+            );
+        }
+        let has_space = |pattern: &HostPattern| pattern.to_string().contains("{space}");
+        ensure!(
+            self.preset.is_none() || self.host_pattern.as_ref().is_none_or(has_space),
+            "--host-pattern: add {{space}}, since every Substrate actor has an atespace"
+        );
+        self.hosts().map(drop)
+    }
+
     pub fn render(self) -> anyhow::Result<String> {
+        self.check()?;
         let substrate = self.preset.map(|Preset::Substrate| self.substrate_api.unwrap_or_default());
         let (default_hosts, default_hold) = match substrate {
             Some(_) => (SUBSTRATE_HOSTS, SUBSTRATE_HOLD),
             None => (HostPattern::DEFAULT, DEFAULT_HOLD),
         };
         let hold = self.hold.unwrap_or(default_hold.min(self.max_hold));
-        ensure!(
-            hold <= self.max_hold,
-            "--hold is above --max-hold ({:?}); lower it, or raise --max-hold",
-            self.max_hold
-        );
-        let ips = [self.listen.ip(), self.admin.ip()];
-        let share_ip = ips[0] == ips[1] || ips.iter().any(IpAddr::is_unspecified);
-        ensure!(
-            !share_ip || self.listen.port() != self.admin.port() || self.listen.port() == 0,
-            "--listen and --admin need different ports"
-        );
         let host_pattern = self.host_pattern.clone().map_or_else(|| default_hosts.parse(), Ok)?;
-        ensure!(
-            substrate.is_none() || host_pattern.to_string().contains("{space}"),
-            "--host-pattern: add {{space}}, since every Substrate actor has an atespace"
-        );
-
         let secrets = SecretFiles { folder: self.sds_dir.clone(), check: !self.skip_file_checks };
         let identity = Identity::given(
             FlagFile::given("--tls-cert", self.tls_cert.as_ref()),
@@ -163,6 +190,10 @@ impl Flags {
             hold,
             max_hold: self.max_hold,
             no_wake_paths: self.no_wake_path,
+            directory: self.directory || self.config.is_some(),
+            fit_max_hold: self.fit_max_hold,
+            waiting_page: self.waiting_page,
+            cors_origins: self.cors_origin,
             cached_routes: self.cached_routes as usize,
             max_memory: self.max_memory,
             max_connections: self.max_connections,
@@ -178,12 +209,13 @@ impl Flags {
         Ok(format!("{:#}\n", serde_saphyr::from_str::<serde_json::Value>(&yaml)?))
     }
 
-    fn module(&self) -> anyhow::Result<PathBuf> {
-        let path = self.wasm.clone().map_or_else(module::installed, Ok)?;
+    fn module(&self) -> anyhow::Result<Module> {
+        let found = self.wasm.clone().map(Module::File).map_or_else(Module::find, Ok)?;
+        let Module::File(path) = found else { return Ok(found) };
         if !self.skip_file_checks {
             module::check(&path)?;
         }
-        Ok(absolute(path)?)
+        Ok(Module::File(absolute(path)?))
     }
 
     fn hosts(&self) -> anyhow::Result<BTreeMap<String, ActorId>> {
@@ -253,6 +285,19 @@ impl Flags {
             accepted_names: names.iter().map(matcher).collect(),
         }))
     }
+}
+
+fn admin(text: &str) -> Result<Admin, String> {
+    match text.strip_prefix("unix:") {
+        Some("") => Err("write a path after unix:".into()),
+        Some(path) => Ok(Admin::Socket(path.into())),
+        None => values::listen_address(text).map(Admin::Port),
+    }
+}
+
+fn origin(text: &str) -> Result<String, &'static str> {
+    rouse_proto::origin(text)
+        .ok_or("write an origin with no path, like https://app.example.com, or *")
 }
 
 fn header_name(text: &str) -> Result<String, &'static str> {

@@ -2,21 +2,31 @@
 
 use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use rouse_core::{
     Coordinator, Surroundings,
+    backend::Backend,
     config::{Config, OnStoreLoss, Policy},
+    ready::Prober,
+};
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    sync::mpsc,
 };
 use tracing::{Level, warn};
 
-use super::{backend_flags::BackendFlags, store_flags::StoreFlags, values};
+use super::{backend_flags::BackendFlags, sections::Part, store_flags::StoreFlags, values};
 use crate::{
+    backend::command::{Commands, Exits},
     descriptors::Descriptors,
+    fleet::{Demands, Fleet, FleetBackend, Reloading, Remotes},
     net::{
         FlagFile,
         tls::{self, Identity},
     },
     server::{self, Replica},
+    settings::Settings,
+    state,
     stores::Stores,
     telemetry::{Export, Metrics, logging},
     valkey::ValkeyStore,
@@ -31,14 +41,23 @@ enum StoreLossMode {
 }
 
 #[derive(clap::Args)]
-#[command(mut_arg("backend", |backend| backend.required(true)))]
+#[command(mut_arg("backend", |backend| backend.required_unless_present("config")))]
 pub struct Flags {
+    /// A rouse.yaml, for its actors and the flags under its `coordinator`
+    #[arg(long, env = "ROUSE_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Where to keep track of commands [default: one for each file, in the user's state folder]
+    #[arg(long, env = "ROUSE_STATE_DIR", value_name = "DIR")]
+    pub state_dir: Option<PathBuf>,
+    /// A copy of the file as it was last applied, to start from
+    #[arg(long, hide = true)]
+    last_good: Option<PathBuf>,
     /// gRPC: rouse.v1.Coordinator, health and reflection
     #[arg(long, env = "ROUSE_LISTEN", value_name = "IP:PORT", default_value = "127.0.0.1:7400", value_parser = values::listen_address)]
-    listen: SocketAddr,
+    pub listen: SocketAddr,
     /// HTTP: /healthz, /readyz, /metrics, /status and a status page
     #[arg(long, env = "ROUSE_ADMIN_LISTEN", value_name = "IP:PORT", default_value = "127.0.0.1:7401", value_parser = values::listen_address)]
-    admin_listen: SocketAddr,
+    pub admin_listen: SocketAddr,
     /// Shown as the lease holder; need not be unique [default: the host name]
     #[arg(long, env = "ROUSE_NODE_ID", value_name = "NAME", value_parser = node_id)]
     node_id: Option<String>,
@@ -88,10 +107,20 @@ pub struct Flags {
 }
 
 impl Flags {
-    pub async fn run(self) -> anyhow::Result<()> {
-        let descriptors = Descriptors::claim();
-        let config = self.config(descriptors);
-        let (backend, valkey) = (self.backend.backend()?, self.store.valkey()?);
+    pub fn check(&self, settings: &Settings) -> anyhow::Result<()> {
+        self.backend.backend.as_ref().map(|_| self.backend.url()).transpose()?;
+        self.demands().check(settings)
+    }
+
+    fn demands(&self) -> Demands {
+        Demands { has_backend: self.backend.backend.is_some(), has_valkey: self.store.has_valkey() }
+    }
+
+    pub async fn run(self, settings: Option<Settings>) -> anyhow::Result<()> {
+        let mut config = self.config(Descriptors::claim());
+        settings.iter().try_for_each(|settings| self.check(settings))?;
+        let usual = self.backend.backend.is_some().then(|| self.backend.backend()).transpose()?;
+        let valkey = self.store.valkey()?;
         let identity = Identity::given(
             FlagFile::given("--tls-cert", self.tls_cert.as_ref()),
             FlagFile::given("--tls-key", self.tls_key.as_ref()),
@@ -109,6 +138,16 @@ impl Flags {
             );
         }
 
+        let (exits, exited) = mpsc::unbounded_channel();
+        let fleet = settings
+            .as_ref()
+            .map(|all| self.fleet(all, &config, usual.clone(), exits))
+            .transpose()?;
+        let (backend, prober): (Arc<dyn Backend>, Arc<dyn Prober>) = match &fleet {
+            Some(fleet) => (Arc::new(FleetBackend(fleet.clone())), fleet.clone()),
+            None => (usual.context("give --backend or --config")?, Arc::new(self.backend.prober())),
+        };
+        config.listed = fleet.clone().map(|fleet| fleet as _);
         let stores = Stores::new(valkey.map(ValkeyStore::connect));
         let (metrics, node) = (Arc::new(Metrics::default()), config.node.clone());
         let surroundings = Surroundings {
@@ -116,14 +155,44 @@ impl Flags {
             store: stores.leases.clone(),
             records: stores.records.clone(),
             history: stores.history.clone(),
-            prober: Arc::new(self.backend.prober()),
+            prober,
             observer: metrics.clone(),
             spawn: Arc::new(|task| drop(tokio::spawn(task))),
             seed: random_seed()?,
         };
         let coordinator = Coordinator::new(config, surroundings);
-        let replica = Replica { node, coordinator, stores, metrics };
+        if let (Some(fleet), Some(first)) = (&fleet, settings) {
+            let (demands, last_good) = (self.demands(), self.last_good.clone());
+            let check = Arc::new(move |new: &Settings| {
+                Part::ALL.into_iter().try_for_each(|part| part.check(new))?;
+                demands.check(new)
+            });
+            let hangups = signal(SignalKind::hangup())?;
+            fleet.start(&coordinator, exited);
+            tokio::spawn(Reloading { first, check, last_good, hangups }.run(fleet.clone()));
+        }
+        let replica = Replica { node, coordinator, fleet, stores, metrics };
         server::run(Arc::new(replica), listeners, self.drain_timeout).await
+    }
+
+    fn fleet(
+        &self,
+        settings: &Settings,
+        config: &Config,
+        usual: Option<Arc<dyn Backend>>,
+        exits: Exits,
+    ) -> anyhow::Result<Arc<Fleet>> {
+        let flags = self.backend.clone();
+        let remotes = Remotes::new(usual, Box::new(move |url| flags.backend_at(url)));
+        let commands = (!self.store.has_valkey()).then(|| {
+            let usual_folder = || state::folder_for(&settings.source.path);
+            Commands::open(&self.state_dir.clone().map_or_else(usual_folder, Ok)?, exits)
+        });
+        // A file with no commands must work where nothing can be written.
+        let needs_commands = settings.directory.listings().any(|one| one.spec.is_command());
+        let commands = commands.filter(|opened| needs_commands || opened.is_ok()).transpose()?;
+        let (directory, base) = (settings.directory.clone(), (*config.defaults).clone());
+        Ok(Fleet::new(directory, base, remotes, commands, self.backend.prober()))
     }
 
     fn config(&self, descriptors: Descriptors) -> Config {
@@ -142,12 +211,12 @@ impl Flags {
             max_concurrent_resumes: self.max_concurrent_resumes.min(descriptors.for_resumes()),
             max_concurrent_suspends: self.max_concurrent_suspends.min(descriptors.for_checks()),
             max_concurrent_checks: descriptors.for_checks(),
-            defaults: Policy {
+            defaults: Arc::new(Policy {
                 on_store_loss,
                 max_waiters: self.max_waiters_per_actor,
                 ..self.backend.policy()
-            },
-            actors: Default::default(),
+            }),
+            listed: None,
         }
     }
 }

@@ -10,8 +10,8 @@ use rouse_proto::{
 };
 use serde_json::json;
 
-use super::{coordinator_client::CoordinatorClient, table::printable};
-use crate::output::print;
+use super::coordinator_client::CoordinatorClient;
+use crate::output::{print, printable};
 
 /// Above the longest drain and the default --suspend-timeout.
 const PATIENCE: Duration = Duration::from_secs(600);

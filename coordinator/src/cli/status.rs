@@ -4,11 +4,11 @@ use std::fmt::Write;
 
 use rouse_core::{Load, gate::Usage};
 
-use super::{
-    admin_client::AdminClient,
-    table::{printable, table},
+use super::{admin_client::AdminClient, table::table};
+use crate::{
+    output::printable,
+    server::status::{Resume, Status},
 };
-use crate::server::status::{Resume, Status};
 
 #[derive(clap::Args)]
 pub struct Flags {

@@ -34,6 +34,10 @@ pub struct StoreFlags {
 }
 
 impl StoreFlags {
+    pub fn has_valkey(&self) -> bool {
+        !self.valkey.is_empty()
+    }
+
     /// `None` for leases in memory.
     pub fn valkey(&self) -> anyhow::Result<Option<ValkeySettings>> {
         if self.valkey.is_empty() && !self.valkey_cluster {

@@ -1,6 +1,6 @@
-//! Text for a terminal.
+//! Tables for a terminal.
 
-use std::time::Duration;
+use crate::output::printable;
 
 /// Each column is as wide as its widest cell.
 pub fn table<const N: usize>(
@@ -17,15 +17,4 @@ pub fn table<const N: usize>(
         cells.collect::<String>().trim_end().to_owned() + "\n"
     };
     rows.iter().map(line).collect()
-}
-
-/// A backend's text must not drive the terminal.
-pub fn printable(text: &str) -> String {
-    text.replace(char::is_control, " ")
-}
-
-/// Like `80ms`, `4s` or `2m 5s`.
-pub fn span(millis: u64) -> String {
-    let rounded = if millis < 2000 { millis } else { millis - millis % 1000 };
-    humantime::format_duration(Duration::from_millis(rounded)).to_string()
 }

@@ -30,7 +30,7 @@ pub struct Flags {
 
 impl Flags {
     pub async fn run(self) -> anyhow::Result<()> {
-        let (actor, peer, started) = (&self.actor, &self.client.coordinator, Instant::now());
+        let (actor, started) = (&self.actor, Instant::now());
         // So short a hold may end before the wake has begun.
         let mut outcome = None;
         if self.hold < NUDGE_TIME {
@@ -64,7 +64,7 @@ impl Flags {
                 bail!("{actor}: {}. {text}", reason.escape_debug())
             }
             Some(Outcome::Draining(_)) | None => {
-                bail!("the coordinator at {peer} is draining; ask another")
+                bail!("the coordinator is draining; ask another")
             }
         }
     }

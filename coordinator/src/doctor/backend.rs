@@ -87,7 +87,7 @@ impl BackendExam {
         let fix =
             "the lookup gave another address or none; record the actor before /resume answers";
         report.check("a lookup then finds it", found.and_then(|route| stays(route, fix)));
-        report.check("it passes the ready check", self.await_ready(first).await);
+        report.check("it passes the ready check", self.await_ready(actor, first).await);
 
         let fix = "a second call gave another address; answer with the running actor's";
         report.check(
@@ -120,10 +120,12 @@ impl BackendExam {
             .map_err(advice)
     }
 
-    async fn await_ready(&self, route: Route) -> Result<(), String> {
+    async fn await_ready(&self, actor: &ActorId, route: Route) -> Result<(), String> {
         let give_up = Instant::now() + READY_PATIENCE;
-        while let Err(cause) =
-            self.prober.probe(&self.policy.ready_check, route.address, self.host.as_slice()).await
+        while let Err(cause) = self
+            .prober
+            .probe(actor, &self.policy.ready_check, route.address, self.host.as_slice())
+            .await
         {
             if Instant::now() >= give_up {
                 return Err(format!(

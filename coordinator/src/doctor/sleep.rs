@@ -31,7 +31,7 @@ impl BackendExam {
         }
 
         // As `rouse sleep` does it, so that a live deployment's requests are safe.
-        let slept = self.coordinator().sleep(actor.clone(), false).await;
+        let slept = self.coordinator().sleep(actor.clone(), false, "rouse doctor".into()).await;
         report.check("it can be suspended", slept.map_err(|kept| kept.cause))?;
         let lease =
             report.check("its lease is free again", take_lease(&self.stores, actor).await)?;
@@ -80,8 +80,8 @@ impl BackendExam {
             max_concurrent_resumes: 1,
             max_concurrent_suspends: 1,
             max_concurrent_checks: 2,
-            defaults: self.policy.clone(),
-            actors: Default::default(),
+            defaults: Arc::new(self.policy.clone()),
+            listed: None,
         };
         let surroundings = Surroundings {
             backend: self.backend.clone(),

@@ -29,9 +29,9 @@ const HEADER_KIB: usize = 64;
 const HEADERS: usize = 1000;
 
 pub struct Gateway {
-    pub wasm: PathBuf,
+    pub wasm: module::Module,
     pub listen: SocketAddr,
-    pub admin: SocketAddr,
+    pub admin: Admin,
     pub coordinators: Vec<HostPort>,
     pub host_pattern: HostPattern,
     pub actor_header: Option<String>,
@@ -39,6 +39,10 @@ pub struct Gateway {
     pub hold: Duration,
     pub max_hold: Duration,
     pub no_wake_paths: Vec<String>,
+    pub directory: bool,
+    pub fit_max_hold: bool,
+    pub waiting_page: bool,
+    pub cors_origins: Vec<String>,
     pub cached_routes: usize,
     pub max_memory: u64,
     pub max_connections: Option<usize>,
@@ -50,6 +54,13 @@ pub struct Gateway {
     pub listener_identity: Option<PathBuf>,
     pub actor_tls: Option<ClientTls>,
     pub coordinator_tls: Option<ClientTls>,
+}
+
+/// Where Envoy's admin interface is.
+#[derive(Clone, Debug)]
+pub enum Admin {
+    Port(SocketAddr),
+    Socket(PathBuf),
 }
 
 #[derive(Serialize)]
@@ -70,9 +81,12 @@ impl Gateway {
             (self.hold / 3).clamp(Duration::from_millis(500), Duration::from_secs(2));
         let values = json!({
             "version": env!("CARGO_PKG_VERSION"),
-            "wasm": self.wasm,
+            "wasm": self.wasm.source(),
             "listen": socket(&self.listen.into()),
-            "admin": socket(&self.admin.into()),
+            "admin": match &self.admin {
+                Admin::Port(address) => socket(&(*address).into()),
+                Admin::Socket(path) => json!({"path": path}),
+            },
             "coordinators": self.coordinators.iter().map(socket).collect::<Vec<_>>(),
             "coordinators_by_name": self.coordinators.iter().any(is_name),
             "outer_filter": self.filter_config("outer")?,
@@ -133,7 +147,18 @@ impl Gateway {
         if self.substrate.is_some() {
             config["actor_host_headers"] = json!({"x-ate-original-host": SUBSTRATE_HOSTS});
         }
+        if !self.cors_origins.is_empty() {
+            config["cors_origin"] = json!(self.cors_origins);
+        }
         if listener == "outer" {
+            let switches = [
+                ("directory", self.directory),
+                ("fit_max_hold", self.fit_max_hold),
+                ("waiting_page", self.waiting_page),
+            ];
+            for (key, _) in switches.into_iter().filter(|(_, is_on)| *is_on) {
+                config[key] = json!(true);
+            }
             config["host_pattern"] = json!(self.host_pattern);
             config["hosts"] = json!(self.hosts);
             config["max_header_bytes"] = json!(HEADER_KIB << 10);

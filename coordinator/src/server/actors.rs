@@ -49,6 +49,9 @@ pub struct Actor {
     /// Oldest first.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub history: Option<Vec<Happening>>,
+    /// A program's last lines.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub output: Option<Vec<String>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -58,20 +61,36 @@ pub struct Page {
     pub manages_sleep: bool,
 }
 
-pub fn parse_cursor(text: &str) -> Option<Cursor> {
-    let (shard, position) = text.split_once('-')?;
-    Some(Cursor { shard: shard.parse().ok()?, position: position.parse().ok()? })
+/// Actors that have a record come first, and then the rest of those that the file names.
+#[derive(Clone, Copy)]
+pub enum Position {
+    Recorded(Cursor),
+    Listed(usize),
+}
+
+pub fn parse_cursor(text: &str) -> Option<Position> {
+    Some(match text.split_once('-')? {
+        ("listed", done) => Position::Listed(done.parse().ok()?),
+        (shard, position) => Position::Recorded(Cursor {
+            shard: shard.parse().ok()?,
+            position: position.parse().ok()?,
+        }),
+    })
 }
 
 /// `with_history` also brings in the actors that have lately gone to sleep here.
 pub async fn page(
     replica: &Replica,
-    start: Option<Cursor>,
+    start: Option<Position>,
     with_history: bool,
 ) -> StoreResult<Page> {
     let manages_sleep = replica.coordinator.manages_sleep();
-    let (mut names, mut next) = (BTreeSet::new(), manages_sleep.then(|| start.unwrap_or_default()));
-    let began = Instant::now();
+    let (mut next, listed_from) = match start {
+        None => (manages_sleep.then(Cursor::default), 0),
+        Some(Position::Recorded(cursor)) => (Some(cursor), 0),
+        Some(Position::Listed(done)) => (None, done),
+    };
+    let (mut names, began) = (BTreeSet::new(), Instant::now());
     while let Some(cursor) = next.filter(|_| names.len() < PAGE_SIZE && began.elapsed() < SCAN_TIME)
     {
         let batch;
@@ -83,11 +102,26 @@ pub async fn page(
     if start.is_none() {
         actors.extend(unrecorded(replica, with_history).await?);
     }
+    let mut cursor = next.map(|Cursor { shard, position }| format!("{shard}-{position}"));
+    if let (None, Some(fleet)) = (next, &replica.fleet) {
+        let directory = fleet.directory();
+        let listed: Vec<_> = directory.actors().skip(listed_from).take(PAGE_SIZE).collect();
+        cursor = (listed.len() == PAGE_SIZE).then(|| format!("listed-{}", listed_from + PAGE_SIZE));
+        for actor in listed {
+            if actors.iter().all(|shown| shown.actor != *actor)
+                && !has_record(replica, actor).await?
+            {
+                actors.push(Actor {
+                    history: None,
+                    ..from_history(replica, actor.clone(), false).await
+                });
+            }
+        }
+    }
     if with_history {
         actors = join_all(actors.into_iter().map(|actor| add_history(replica, actor))).await;
     }
     actors.sort_by(|one, other| one.actor.cmp(&other.actor));
-    let cursor = next.map(|Cursor { shard, position }| format!("{shard}-{position}"));
     Ok(Page { actors, cursor, manages_sleep })
 }
 
@@ -122,6 +156,10 @@ async fn recorded(replica: &Replica, actor: &ActorId) -> StoreResult<Option<Acto
         .map(|record| Actor::of_record(actor.clone(), record, &reading, idle)))
 }
 
+async fn has_record(replica: &Replica, actor: &ActorId) -> StoreResult<bool> {
+    Ok(recorded(replica, actor).await?.is_some())
+}
+
 /// Those that are waking or have failed, with no record to show for it.
 async fn unrecorded(replica: &Replica, with_settled: bool) -> StoreResult<Vec<Actor>> {
     let mut leases = BTreeMap::new();
@@ -134,7 +172,7 @@ async fn unrecorded(replica: &Replica, with_settled: bool) -> StoreResult<Vec<Ac
     let recent = replica.coordinator.recent_actors().into_iter().map(|actor| (actor, false));
     let waking = flights.chain(leases.into_keys()).map(|actor| (actor, true));
     let describe = async |(actor, is_waking): (ActorId, bool)| {
-        if recorded(replica, &actor).await?.is_some() {
+        if has_record(replica, &actor).await? {
             return StoreResult::Ok(None);
         }
         let found = from_history(replica, actor, is_waking).await;
@@ -173,6 +211,7 @@ impl Actor {
             sleeps_in_ms: None,
             note: None,
             history: None,
+            output: None,
         }
     }
 

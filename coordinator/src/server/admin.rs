@@ -1,19 +1,20 @@
 //! The admin port.
 
-use std::sync::Arc;
+use std::{net::IpAddr, sync::Arc};
 
 use axum::{
-    Json, Router,
+    Extension, Json, Router,
     extract::{Path, State},
     response::Html,
     routing::get,
 };
 use http::{
-    StatusCode, Uri,
-    header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE},
+    HeaderMap, StatusCode, Uri,
+    header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, HOST},
+    uri::Authority,
 };
 
-use super::{Replica, actors, status::StatusReader};
+use super::{Replica, actors, connections::Peer, status::StatusReader};
 
 const PAGE_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:";
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -69,7 +70,23 @@ async fn list_actors(State(replica): State<Arc<Replica>>, uri: Uri) -> Answer<ac
 
 async fn show_actor(
     State(replica): State<Arc<Replica>>,
+    Extension(peer): Extension<Peer>,
+    headers: HeaderMap,
     Path(id): Path<String>,
 ) -> Answer<actors::Actor> {
-    Ok(Json(actors::one(&replica, id.parse().map_err(bad_request)?).await))
+    let mut actor = actors::one(&replica, id.parse().map_err(bad_request)?).await;
+    // Output can hold secrets. The host keeps out a web page whose name has been pointed here.
+    if peer.is_local && has_local_host(&headers) {
+        actor.output = replica.fleet.as_ref().and_then(|fleet| fleet.output(&actor.actor));
+    }
+    Ok(Json(actor))
+}
+
+fn has_local_host(headers: &HeaderMap) -> bool {
+    let authority = headers.get(HOST).and_then(|host| Authority::try_from(host.as_bytes()).ok());
+    authority.is_some_and(|authority| {
+        let host = authority.host().trim_matches(['[', ']']);
+        host.eq_ignore_ascii_case("localhost")
+            || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
+    })
 }

@@ -139,11 +139,22 @@ async fn serve_grpc_connection(
     }
 }
 
+/// On each request to the admin port.
+#[derive(Clone, Copy)]
+pub struct Peer {
+    pub is_local: bool,
+}
+
 pub async fn serve_http(listener: TcpListener, routes: axum::Router) {
     let mut newcomers = Newcomers::new();
     loop {
-        let (io, newcomer) = (TokioIo::new(accept(&listener).await), newcomers.admit());
-        let service = TowerToHyperService::new(routes.clone());
+        let (tcp, newcomer) = (accept(&listener).await, newcomers.admit());
+        let is_local = tcp.peer_addr().is_ok_and(|peer| peer.ip().to_canonical().is_loopback());
+        let service = routes.clone().map_request(move |mut request: http::Request<Incoming>| {
+            request.extensions_mut().insert(Peer { is_local });
+            request
+        });
+        let (io, service) = (TokioIo::new(tcp), TowerToHyperService::new(service));
         tokio::spawn(async move {
             let mut builder = http1::Builder::new();
             builder

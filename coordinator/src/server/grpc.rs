@@ -2,12 +2,13 @@
 
 use std::{sync::Arc, time::Duration};
 
-use rouse_core::{Coordinator, Outcome, Wake, sleep::Kept};
+use rouse_core::{Outcome, Wake, sleep::Kept};
 use rouse_proto::{
-    Reason, SERVICE,
+    ActorId, Reason, SERVICE,
     v1::{
         DESCRIPTORS, Draining, Mode, PeekRequest, PeekResponse, Refusal, ReportRequest,
-        ReportResponse, Route, SleepRequest, SleepResponse, WakeRequest, WakeResponse,
+        ReportResponse, ResolveRequest, ResolveResponse, Route, SleepRequest, SleepResponse,
+        WakeRequest, WakeResponse,
         coordinator_server::{self, CoordinatorServer},
         wake_response,
     },
@@ -16,7 +17,8 @@ use tokio::time::Instant;
 use tonic::{Request, Response, Status, service::Routes};
 use tonic_health::{ServingStatus, server::HealthReporter};
 
-use crate::telemetry::trace;
+use super::Replica;
+use crate::{settings::WaitingPage, telemetry::trace};
 
 /// For a caller that sets no deadline, such as grpcurl.
 const DEFAULT_HOLD: Duration = Duration::from_secs(15);
@@ -24,7 +26,7 @@ const LONGEST_HOLD: Duration = Duration::from_secs(86_400);
 const LONGEST_ORIGIN: usize = 200;
 const LARGEST_REQUEST: usize = 16 << 10;
 
-pub async fn routes(coordinator: Arc<Coordinator>) -> anyhow::Result<(Routes, HealthReporter)> {
+pub async fn routes(replica: Arc<Replica>) -> anyhow::Result<(Routes, HealthReporter)> {
     let (health, health_service) = tonic_health::server::health_reporter();
     health.set_service_status(SERVICE, ServingStatus::Serving).await;
     let reflection = || {
@@ -33,7 +35,7 @@ pub async fn routes(coordinator: Arc<Coordinator>) -> anyhow::Result<(Routes, He
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
     let routes = Routes::new(
-        CoordinatorServer::new(Service(coordinator)).max_decoding_message_size(LARGEST_REQUEST),
+        CoordinatorServer::new(Service(replica)).max_decoding_message_size(LARGEST_REQUEST),
     )
     .add_service(health_service)
     .add_service(reflection().build_v1()?)
@@ -47,13 +49,25 @@ pub async fn report_draining(health: &HealthReporter) {
     }
 }
 
-struct Service(Arc<Coordinator>);
+struct Service(Arc<Replica>);
+
+impl Service {
+    fn own_waiting_page(&self, actor: &ActorId) -> Option<String> {
+        match &self.0.fleet.as_ref()?.directory().spec(actor)?.waiting_page {
+            WaitingPage::Own(page) => Some(page.to_string()),
+            WaitingPage::Off | WaitingPage::Standard => None,
+        }
+    }
+}
 
 #[tonic::async_trait]
 impl coordinator_server::Coordinator for Service {
     async fn wake(&self, request: Request<WakeRequest>) -> Result<Response<WakeResponse>, Status> {
-        let outcome = match read(request) {
-            Ok(wake) => self.0.wake(wake).await,
+        let wake = read(request);
+        let shown =
+            wake.as_ref().ok().filter(|wake| wake.comes_back).map(|wake| wake.actor.clone());
+        let outcome = match wake {
+            Ok(wake) => self.0.coordinator.wake(wake).await,
             Err(reason) => Outcome::Refused { reason, waited: false },
         };
         let outcome = match outcome {
@@ -66,7 +80,13 @@ impl coordinator_server::Coordinator for Service {
                 })
             }
             Outcome::Refused { reason, waited } => {
-                wake_response::Outcome::Refusal(Refusal { reason: reason.name().into(), waited })
+                let waiting_page =
+                    shown.and_then(|actor| self.own_waiting_page(&actor)).unwrap_or_default();
+                wake_response::Outcome::Refusal(Refusal {
+                    reason: reason.name().into(),
+                    waited,
+                    waiting_page,
+                })
             }
             Outcome::Draining => wake_response::Outcome::Draining(Draining {}),
         };
@@ -75,7 +95,7 @@ impl coordinator_server::Coordinator for Service {
 
     async fn peek(&self, request: Request<PeekRequest>) -> Result<Response<PeekResponse>, Status> {
         let reason = match request.into_inner().actor.parse() {
-            Ok(actor) => self.0.peek(&actor).await,
+            Ok(actor) => self.0.coordinator.peek(&actor).await,
             Err(_) => Reason::InvalidActor,
         };
         Ok(Response::new(PeekResponse { reason: reason.name().into() }))
@@ -86,7 +106,7 @@ impl coordinator_server::Coordinator for Service {
         request: Request<ReportRequest>,
     ) -> Result<Response<ReportResponse>, Status> {
         let actors = request.get_ref().actors.iter().flat_map(|actor| actor.parse()).collect();
-        Ok(Response::new(ReportResponse { stored: self.0.report(actors).await }))
+        Ok(Response::new(ReportResponse { stored: self.0.coordinator.report(actors).await }))
     }
 
     async fn sleep(
@@ -96,12 +116,23 @@ impl coordinator_server::Coordinator for Service {
         let SleepRequest { actor, force } = request.into_inner();
         let (outcome, cause) = match actor.parse() {
             Err(error) => (Reason::InvalidActor.name(), format!("{error}")),
-            Ok(actor) => match self.0.sleep(actor, force).await {
+            Ok(actor) => match self.0.coordinator.sleep(actor, force, "rouse sleep".into()).await {
                 Ok(slept) => (slept.name(), String::new()),
                 Err(Kept { outcome, cause }) => (outcome.name(), cause),
             },
         };
         Ok(Response::new(SleepResponse { outcome: outcome.into(), cause }))
+    }
+
+    async fn resolve(
+        &self,
+        request: Request<ResolveRequest>,
+    ) -> Result<Response<ResolveResponse>, Status> {
+        let ResolveRequest { host, actor } = request.into_inner();
+        let host =
+            host.map(|host| rouse_proto::normalize_host(host.as_bytes()).unwrap_or_default());
+        let directory = self.0.fleet.as_ref().map(|fleet| fleet.directory()).unwrap_or_default();
+        Ok(Response::new(directory.resolve(host.as_deref(), actor.parse().ok())))
     }
 }
 
@@ -117,6 +148,7 @@ fn read(request: Request<WakeRequest>) -> Result<Wake, Reason> {
     let mut trace = trace::from_headers(&headers);
     let origin = &message.origin[..message.origin.floor_char_boundary(LONGEST_ORIGIN)];
     trace.origin = (!origin.is_empty()).then(|| origin.into());
+    trace.host = rouse_proto::normalize_host(message.host.as_bytes()).map(|_| message.host.into());
     Ok(Wake {
         actor: message.actor.parse().map_err(|_| Reason::InvalidActor)?,
         // A mode from a later release gets the one that changes nothing.
@@ -125,7 +157,7 @@ fn read(request: Request<WakeRequest>) -> Result<Wake, Reason> {
         failed_address: message.failed_address.parse().ok(),
         unreplayable: message.unreplayable,
         forget_failures: message.forget_failures,
-        host: rouse_proto::normalize_host(message.host.as_bytes()).map(|_| message.host.into()),
+        comes_back: message.shows_waiting_page,
         reports_use: message.reports_use,
         trace,
     })

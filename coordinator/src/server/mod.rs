@@ -9,6 +9,7 @@ pub mod status;
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::Context;
+use futures_util::future::{OptionFuture, join};
 use rouse_core::{Coordinator, lease::reclaim::reclaim_dead_leases};
 use tokio::{
     net::{TcpListener, TcpSocket},
@@ -19,7 +20,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 use self::connections::ServerTls;
-use crate::{stores::Stores, telemetry::Metrics};
+use crate::{fleet::Fleet, stores::Stores, telemetry::Metrics};
 
 const BACKLOG: u32 = 4096;
 /// For the last replies to reach Envoy. A frozen peer never finishes closing.
@@ -28,6 +29,8 @@ const CLOSING_TIME: Duration = Duration::from_secs(2);
 pub struct Replica {
     pub node: String,
     pub coordinator: Arc<Coordinator>,
+    /// With a config file.
+    pub fleet: Option<Arc<Fleet>>,
     pub stores: Stores,
     pub metrics: Arc<Metrics>,
 }
@@ -84,7 +87,7 @@ pub async fn run(
     );
 
     let go_away = CancellationToken::new();
-    let (routes, health) = grpc::routes(replica.coordinator.clone()).await?;
+    let (routes, health) = grpc::routes(replica.clone()).await?;
     let grpc = tokio::spawn(connections::serve_grpc(
         listeners.grpc,
         listeners.tls,
@@ -104,8 +107,10 @@ pub async fn run(
         replica.coordinator.drain().await;
         let _ = timeout(CLOSING_TIME, grpc).await;
     };
+    // At once, since a resume call lasts for as long as its program is starting.
+    let stop_programs = OptionFuture::from(replica.fleet.as_deref().map(Fleet::shut_down));
     tokio::select! {
-        drained = timeout(drain_timeout, drain) => match drained {
+        (drained, _) = join(timeout(drain_timeout, drain), stop_programs) => match drained {
             Ok(()) => info!("drained"),
             Err(_) => warn!(resumes = replica.coordinator.flights().len(), "--drain-timeout cut off the calls under way"),
         },

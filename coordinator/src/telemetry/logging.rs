@@ -15,7 +15,7 @@ use tracing_subscriber::{
     util::SubscriberInitExt,
 };
 
-use super::{otlp::Export, repeats::Repeats};
+use super::{otlp::Export, plain::Plain, repeats::Repeats};
 
 const BUFFERED_LINES: usize = 16_384;
 const LAST_EXPORT_TIMEOUT: Duration = Duration::from_secs(1);
@@ -24,6 +24,8 @@ const LAST_EXPORT_TIMEOUT: Duration = Duration::from_secs(1);
 pub enum Format {
     Text,
     Json,
+    /// For a person who is watching
+    Plain,
 }
 
 /// Flushes both when it is dropped.
@@ -39,6 +41,7 @@ pub fn start(format: Format, level: Level, export: Export) -> anyhow::Result<Out
     let lines = fmt::layer().with_writer(writer).with_target(false);
     let lines = match format {
         Format::Text => lines.boxed(),
+        Format::Plain => lines.event_format(Plain).boxed(),
         Format::Json => lines.json().flatten_event(true).boxed(),
     };
     let logged = filter_fn(move |what| what.is_event() && is_logged(what, level));
@@ -74,9 +77,13 @@ impl Drop for Output {
         if let Some(traces) = &self.traces {
             let _ = traces.shutdown_with_timeout(LAST_EXPORT_TIMEOUT);
         }
-        // On a thread, because the guard blocks for good if nobody reads the output.
-        let (logs, (flushed, done)) = (self.logs.take(), mpsc::channel::<()>());
-        thread::spawn(move || drop((logs, flushed)));
-        let _ = done.recv_timeout(LAST_EXPORT_TIMEOUT);
+        flush(self.logs.take());
     }
+}
+
+/// On a thread, because the guard blocks for good if nobody reads the output.
+pub fn flush(lines: Option<WorkerGuard>) {
+    let (flushed, done) = mpsc::channel::<()>();
+    thread::spawn(move || drop((lines, flushed)));
+    let _ = done.recv_timeout(LAST_EXPORT_TIMEOUT);
 }

@@ -3,6 +3,7 @@
 pub mod logging;
 mod metrics;
 mod otlp;
+mod plain;
 mod repeats;
 pub mod trace;
 

@@ -1,7 +1,13 @@
 use rouse_proto::Reason;
 
 use super::*;
-use crate::{headers::ResponseHead, hold, refusal::Refusal, ticket::Ticket, wire};
+use crate::{
+    headers::ResponseHead,
+    hold,
+    refusal::{Form, Refusal},
+    ticket::Ticket,
+    wire,
+};
 
 #[case]
 fn a_map_survives_the_hosts_format_and_a_cut_one_yields_a_prefix() {
@@ -56,12 +62,13 @@ fn a_ticket_keeps_every_deadline() {
 #[case]
 fn every_refusal_is_valid_json_or_a_grpc_status() {
     for &reason in Reason::ALL {
-        let problem: Value = serde_json::from_str(&Refusal::new(reason, false, None).body).unwrap();
+        let problem: Value =
+            serde_json::from_str(&Refusal::new(reason, Form::Json, None, None).body).unwrap();
         assert_eq!(
             (&problem["reason"], &problem["status"]),
             (&json!(reason.name()), &json!(reason.http_status()))
         );
-        let grpc = Refusal::new(reason, true, Some(5));
+        let grpc = Refusal::new(reason, Form::Grpc, None, Some(5));
         assert_eq!((grpc.status, grpc.grpc_status), (200, Some(reason.grpc_status())));
         assert!(grpc.headers.contains(&("x-rouse-held-ms", "5".into())));
     }

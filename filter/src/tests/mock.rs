@@ -36,6 +36,7 @@ pub struct Stream {
     pub upstream: Option<(String, Vec<u8>)>,
     pub is_paused: bool,
     pub refusal: Option<String>,
+    pub answer: Option<(u16, Headers, String)>,
 }
 
 #[derive(Clone, Debug)]
@@ -121,6 +122,7 @@ impl Host for Mock {
             record.reports.push((record.last_id, ReportRequest::decode(message).unwrap().actors));
             return Some(record.last_id);
         }
+        let message = if method == "Resolve" { &[] } else { message };
         let (id, message) = (record.last_id, WakeRequest::decode(message).unwrap());
         record.calls.push(SentCall {
             id,
@@ -176,7 +178,9 @@ impl Host for Mock {
         self.current(|stream| assert!(std::mem::take(&mut stream.is_paused)));
     }
 
-    fn refuse(&self, _: &Refusal, details: &str) {
+    fn refuse(&self, Refusal { status, headers, body, .. }: &Refusal, details: &str) {
+        let headers = headers.iter().map(|(name, value)| (name.to_string(), value.clone()));
+        self.current(|stream| stream.answer = Some((*status, headers.collect(), body.clone())));
         self.current(|stream| assert_eq!(stream.refusal.replace(details.into()), None));
     }
 

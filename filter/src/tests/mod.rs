@@ -2,8 +2,10 @@
 
 mod activity;
 mod admit;
+mod browsers;
 mod cache;
 mod config;
+mod directory;
 mod formats;
 mod mock;
 mod wait;
@@ -18,7 +20,12 @@ use proptest::{
 use serde_json::{Value, json};
 
 use crate::{
-    Millis, admit::Admission, config::Config, headers::RequestHead, request::Request,
+    Millis,
+    admit::{Admission, Arrival, readmit},
+    config::Config,
+    directory::Entry,
+    headers::RequestHead,
+    request::Request,
     route_metadata::RouteMetadata,
 };
 
@@ -55,7 +62,13 @@ fn admit_on(route: &RouteMetadata, keys: Value, headers: &[(&str, impl AsRef<[u8
     let config = parse_config(keys).unwrap();
     let pairs = headers.iter().map(|(name, value)| (name.as_bytes(), value.as_ref()));
     let head = RequestHead::read(pairs, config.actor_header.as_deref());
-    crate::admit::admit(&config, route, &head, NOW)
+    if config.is_internal() {
+        return readmit(&head, NOW);
+    }
+    let headers = &mock::Headers::new();
+    let arrival = Arrival { config: &config, route, head: &head, headers, time: NOW };
+    let admit = |actor| arrival.admit(&Entry { actor, ..Entry::default() });
+    arrival.name().map_or_else(Admission::Refuse, |question| admit(question.actor))
 }
 
 fn admit(keys: Value, headers: &[(&str, &str)]) -> Admission {

@@ -39,8 +39,19 @@ fn an_answer_that_makes_no_sense_is_a_lost_call() {
 
 #[case]
 fn a_reason_from_a_later_release_is_still_a_refusal() {
-    let answer = decode(Outcome::Refusal(Refusal { reason: "new".into(), waited: true }));
-    assert_eq!(answer, Answer::Refusal { reason: Reason::BackendUnavailable, waited: true });
+    let answer = decode(Outcome::Refusal(Refusal {
+        reason: "new".into(),
+        waited: true,
+        ..Refusal::default()
+    }));
+    assert_eq!(
+        answer,
+        Answer::Refusal {
+            reason: Reason::BackendUnavailable,
+            waited: true,
+            waiting_page: String::new()
+        }
+    );
 }
 
 #[case]

@@ -22,7 +22,7 @@ fn route(address: &str, valid_ms: u64, waited: bool) -> Option<Outcome> {
 }
 
 fn refusal(reason: &str) -> Option<Outcome> {
-    Some(Outcome::Refusal(Refusal { reason: reason.into(), waited: false }))
+    Some(Outcome::Refusal(Refusal { reason: reason.into(), ..Refusal::default() }))
 }
 
 fn cache_a_route(envoy: &mut Envoy, valid_ms: u64) -> u32 {

@@ -32,9 +32,8 @@ impl<H: Host> Worker<H> {
         }
         let body = body.unwrap_or_default();
         match caller {
-            Caller::Request(stream) => {
-                self.attend(stream, Occasion::Answered(Answer::decode(body)))
-            }
+            Caller::Request(stream) => self.attend(stream, Occasion::Answered(body)),
+            Caller::Check { question, called } => drop(self.learn_entry(&question, body, called)),
             // Refreshes may overlap, and be answered in any order.
             Caller::Refresh { actor, called } if self.has_learned_since(&actor, called) => {}
             Caller::Refresh { actor, called } => match Answer::decode(body) {
@@ -65,6 +64,7 @@ impl<H: Host> Worker<H> {
         // These first, while no request is current.
         self.send_reports(now);
         self.send_refreshes(now);
+        self.send_check(now);
         self.send_peeks(now);
         while let Some(stream) = pop_due(&mut self.weighings, now) {
             self.attend(stream, Occasion::WeighingIsDue);
@@ -96,7 +96,8 @@ impl<H: Host> Worker<H> {
         while sent < CALLS_PER_TICK
             && let Some(stream) = pop_due(&mut self.peeks, now)
         {
-            let actor = self.held.get(&stream).map(|held| held.wait.request.actor.clone());
+            let held = self.held.get(&stream).filter(|held| held.inquiry.is_none());
+            let actor = held.map(|held| held.wait.request.actor.clone());
             if let Some(actor) = actor.filter(|actor| self.obstacles.should_peek(actor, now)) {
                 let message = PeekRequest { actor: actor.to_string() }.encode_to_vec();
                 self.call("Peek", &message, &[], PEEK_TIMEOUT, Caller::Peek(actor));

@@ -1,24 +1,31 @@
 //! Carries out the steps of a paused request. It is the current one throughout.
 
+use std::rc::Rc;
+
+use prost::Message;
 use rouse_proto::Reason;
 
 use super::{
+    asking::Inquiry,
     counters::Count,
     state::{Caller, Held, Sent, Worker},
 };
 use crate::{
     Millis,
+    directory::Entry,
     headers::{self, RequestHead},
     hold,
     host::{Host, StreamId},
     obstacles::peek_time,
+    refusal::{Form, Refusal},
     request::Request,
     wait::{Answer, Lent, Step, Wait},
 };
 
 /// Why a held request is being attended to.
-pub(super) enum Occasion {
-    Answered(Answer),
+pub(super) enum Occasion<'a> {
+    /// With nothing, if the call failed.
+    Answered(&'a [u8]),
     RetryIsDue,
     WeighingIsDue,
 }
@@ -29,12 +36,14 @@ impl<H: Host> Worker<H> {
         stream: StreamId,
         head: &RequestHead,
         request: Request,
+        inquiry: Option<Inquiry>,
         now: Millis,
     ) {
         let (mut wait, step) = Wait::start(request, now);
         (wait.host, wait.origin) = (head.own_host(), head.origin());
         let trace = head.trace_metadata();
-        let mut held = Box::new(Held { wait, trace, call: None, due: 0, weigh_at: None, cost: 0 });
+        let mut held =
+            Box::new(Held { wait, inquiry, trace, call: None, due: 0, weigh_at: None, cost: 0 });
         let step = self.admit_body(stream, &mut held, now).map_or_else(Step::Refuse, |()| step);
         self.take_step(stream, held, step, now);
     }
@@ -55,8 +64,16 @@ impl<H: Host> Worker<H> {
         let weighed = if needs_weight { self.weigh_body(stream, &mut held, now) } else { Ok(()) };
         let step = match (weighed, occasion) {
             (Err(reason), _) => Step::Refuse(reason),
-            (Ok(()), Occasion::Answered(answer)) => self.step_after(&mut held, answer, now),
-            (Ok(()), Occasion::RetryIsDue) => held.wait.on_time(now),
+            (Ok(()), Occasion::Answered(body)) => match self.step_after(&mut held, body, now) {
+                Ok(step) => step,
+                Err(entry) => return self.end_inquiry(stream, &held, entry, now),
+            },
+            (Ok(()), Occasion::RetryIsDue) => {
+                match held.inquiry.as_ref().and_then(|inquiry| inquiry.kept.clone()) {
+                    Some(entry) => return self.end_inquiry(stream, &held, entry, now),
+                    None => held.wait.on_time(now),
+                }
+            }
             (Ok(()), Occasion::WeighingIsDue) => {
                 self.held.insert(stream, held);
                 return;
@@ -74,25 +91,41 @@ impl<H: Host> Worker<H> {
         }
     }
 
-    fn step_after(&mut self, held: &mut Held, answer: Answer, now: Millis) -> Step {
+    fn end_inquiry(&mut self, stream: StreamId, held: &Held, entry: Rc<Entry>, now: Millis) {
+        self.stop_holding(stream, held);
+        self.refund(&held.wait.request.actor, held.cost);
+        self.start_over(stream, held, entry, now);
+    }
+
+    /// The next step, or else what the directory has said.
+    fn step_after(&mut self, held: &mut Held, body: &[u8], now: Millis) -> Result<Step, Rc<Entry>> {
+        if let Some(entry) = self.settle_inquiry(held, body) {
+            return Err(entry);
+        }
+        let answer = if held.inquiry.is_some() { Answer::Lost } else { Answer::decode(body) };
         if answer == Answer::Lost {
             self.count(Count::LostCall);
         }
-        held.wait.on_answer(answer, now, &mut self.obstacles, &mut self.rng)
+        Ok(held.wait.on_answer(answer, now, &mut self.obstacles, &mut self.rng))
     }
 
     fn take_step(&mut self, stream: StreamId, mut held: Box<Held>, mut step: Step, now: Millis) {
         loop {
             step = match step {
                 Step::Call { timeout } => {
-                    let (message, caller) = (held.wait.message(), Caller::Request(stream));
-                    held.call = self.call("Wake", &message, &held.trace, timeout, caller);
+                    let (method, message) = match &held.inquiry {
+                        Some(inquiry) => ("Resolve", inquiry.question.message().encode_to_vec()),
+                        None => ("Wake", held.wait.message()),
+                    };
+                    let caller = Caller::Request(stream);
+                    held.call = self.call(method, &message, &held.trace, timeout, caller);
                     if held.call.is_some() {
                         held.due = peek_time(now, timeout);
                         self.peeks.insert((held.due, stream));
                         break;
                     }
-                    self.step_after(&mut held, Answer::Lost, now)
+                    // It cannot go on from inside its own callback, so that waits for the tick.
+                    self.step_after(&mut held, &[], now).unwrap_or(Step::Pause { until: now })
                 }
                 Step::Pause { until } => {
                     held.due = until;
@@ -109,10 +142,9 @@ impl<H: Host> Worker<H> {
                     }
                 }
                 Step::Refuse(reason) => {
-                    let request = &held.wait.request;
                     self.stop_holding(stream, &held);
-                    self.refund(&request.actor, held.cost);
-                    return self.refuse(reason, request.is_grpc, request.time_held(now));
+                    self.refund(&held.wait.request.actor, held.cost);
+                    return self.refuse_held(&held, reason, now);
                 }
             };
         }
@@ -127,11 +159,17 @@ impl<H: Host> Worker<H> {
         route: Lent,
         now: Millis,
     ) -> Result<(), Reason> {
-        let request @ Request { actor, is_grpc, .. } = &held.wait.request;
+        let request @ Request { actor, form, .. } = &held.wait.request;
         if request.waited && self.config.pool_key.is_some() {
             self.shared.borrow_mut().wakes.note(actor, held.wait.started, now);
         }
         let target = self.learn(actor, route, now);
+        if *form == Form::Poll {
+            self.stop_holding(stream, held);
+            self.refund(actor, held.cost);
+            self.answer(Refusal::empty(204), "ready");
+            return Ok(());
+        }
         self.route(stream, request, &target, now)?;
         if let Some(deadline) = request.grpc_deadline {
             let rest = hold::format_grpc_timeout(deadline.saturating_sub(now));
@@ -144,8 +182,8 @@ impl<H: Host> Worker<H> {
         if request.replays == 0 {
             self.count(if request.waited { Count::Woken } else { Count::LookedUp });
         }
-        let (actor, is_grpc, time_held) = (actor.clone(), *is_grpc, request.time_held(now));
-        self.sent.insert(stream, Sent { actor, is_grpc, time_held, cost });
+        let (actor, form, time_held) = (actor.clone(), *form, request.time_held(now));
+        self.sent.insert(stream, Sent { actor, form, time_held, cost });
         self.host.resume();
         Ok(())
     }

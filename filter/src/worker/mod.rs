@@ -1,6 +1,8 @@
 //! The filter for one configuration on one of Envoy's threads. `Worker` is in `state`, and each
 //! other file adds one of its jobs.
 
+mod answering;
+mod asking;
 mod counters;
 mod events;
 mod holding;

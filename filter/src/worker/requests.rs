@@ -1,16 +1,20 @@
 //! A request's own callbacks.
 
+use std::rc::Rc;
+
 use base64::{Engine, prelude::BASE64_STANDARD};
 use rouse_proto::Reason;
 
 use super::{
+    asking::{Inquiry, Verdict, inquire},
     counters::Count,
     state::{Sent, Worker},
 };
 use crate::{
     Millis,
-    admit::{Admission, admit},
+    admit::{Admission, Arrival, form, readmit},
     config::Routing,
+    directory::Entry,
     headers::{self, RequestHead, ResponseHead},
     host::{Host, Pairs, StreamId},
     request::Request,
@@ -24,24 +28,40 @@ pub enum Flow {
     Pause,
 }
 
+/// What cannot be read from a request again later.
+#[derive(Clone, Copy)]
+pub(super) struct Start {
+    pub time: Millis,
+    is_whole: bool,
+}
+
 impl<H: Host> Worker<H> {
     /// `is_whole` says that no body follows.
     pub fn on_request_headers(&mut self, stream: StreamId, is_whole: bool) -> Flow {
-        let (now, headers) = (self.host.now(), self.host.request_headers());
-        let mut head = RequestHead::read(headers.pairs(), self.config.actor_header.as_deref());
-        head.has_body = !is_whole && !head.is_upgrade;
+        let time = self.host.now();
+        self.begin(stream, Start { time, is_whole }, None, time)
+    }
 
-        let admission = match RouteMetadata::read(self.host.route_metadata().pairs()) {
-            Ok(route) => admit(&self.config, &route, &head, now),
-            Err(bad) => {
-                self.warn(|_| format!("bad rouse route metadata: {}", bad.message));
-                Admission::Refuse(bad.reason)
+    /// `entry` is the directory's answer, if the request has waited for one.
+    pub(super) fn begin(
+        &mut self,
+        stream: StreamId,
+        start: Start,
+        mut entry: Option<Rc<Entry>>,
+        now: Millis,
+    ) -> Flow {
+        let headers = self.host.request_headers();
+        let mut head = RequestHead::read(headers.pairs(), self.config.actor_header.as_deref());
+        head.has_body = !start.is_whole && !head.is_upgrade;
+
+        let served = match self.admit(&head, &headers, start, &mut entry) {
+            (Admission::Serve(request), None) => self.serve(stream, &head, request, now),
+            (Admission::Serve(request), inquiry) => {
+                self.hold(stream, &head, request, inquiry, now);
+                Ok(Flow::Pause)
             }
-        };
-        let served = match admission {
-            Admission::Serve(request) => self.serve(stream, &head, request, now),
-            Admission::Refuse(reason) => Err(reason),
-            Admission::Pass => {
+            (Admission::Refuse(reason), _) => Err(reason),
+            (Admission::Pass, _) => {
                 // The internal listener trusts this header, whichever route leads there.
                 if head.ticket.is_some() && self.config.replay.is_some() {
                     self.host.remove_request_header(headers::TICKET);
@@ -51,9 +71,43 @@ impl<H: Host> Worker<H> {
             }
         };
         served.unwrap_or_else(|reason| {
-            self.refuse(reason, head.is_grpc, None);
+            let form = form(&self.config, &head, entry.and_then(|entry| entry.waiting_page));
+            self.refuse(reason, form, None, None);
             Flow::Pause
         })
+    }
+
+    fn admit(
+        &mut self,
+        head: &RequestHead,
+        headers: &H::Pairs,
+        start: Start,
+        entry: &mut Option<Rc<Entry>>,
+    ) -> (Admission, Option<Inquiry>) {
+        if self.config.is_internal() {
+            return (readmit(head, start.time), None);
+        }
+        let route = match RouteMetadata::read(self.host.route_metadata().pairs()) {
+            Ok(route) if route.enabled => route,
+            Ok(_) => return (Admission::Pass, None),
+            Err(bad) => {
+                self.warn(|_| format!("bad rouse route metadata: {}", bad.message));
+                return (Admission::Refuse(bad.reason), None);
+            }
+        };
+        let config = self.config.clone();
+        let arrival = Arrival { config: &config, route: &route, head, headers, time: start.time };
+        let question = match arrival.name() {
+            Ok(question) => question,
+            Err(reason) => return (Admission::Refuse(reason), None),
+        };
+        if !config.directory {
+            return (arrival.admit(&Entry { actor: question.actor, ..Entry::default() }), None);
+        }
+        match entry.take().map_or_else(|| self.consult(&question, start.time), Verdict::Known) {
+            Verdict::Known(known) => (arrival.admit(entry.insert(known)), None),
+            Verdict::Ask(kept) => inquire(&arrival, question, kept, start),
+        }
     }
 
     fn serve(
@@ -80,21 +134,21 @@ impl<H: Host> Worker<H> {
         }
 
         let Some(target) = self.cached_target(&request, head, now) else {
-            self.hold(stream, head, request, now);
+            self.hold(stream, head, request, None, now);
             return Ok(Flow::Pause);
         };
         self.route(stream, &request, &target, now)?;
         self.count(Count::Cached);
         // Any other request fits the replay buffer, so no stale response to it can come this far.
         if request.body_bytes.is_none() || head.is_upgrade {
-            let Request { actor, is_grpc, .. } = request;
-            self.sent.insert(stream, Sent { actor, is_grpc, time_held: None, cost: 0 });
+            let Request { actor, form, .. } = request;
+            self.sent.insert(stream, Sent { actor, form, time_held: None, cost: 0 });
         }
         Ok(Flow::Continue)
     }
 
     pub fn on_response_headers(&mut self, stream: StreamId) -> Flow {
-        let Some(Sent { actor, is_grpc, time_held, cost }) = self.sent.remove(&stream) else {
+        let Some(Sent { actor, form, time_held, cost }) = self.sent.remove(&stream) else {
             // If it is still held, Envoy has answered by itself, after a timeout or a bad frame.
             self.abandon(stream);
             return Flow::Continue;
@@ -103,7 +157,7 @@ impl<H: Host> Worker<H> {
         let head = ResponseHead::read(self.host.response_headers().pairs());
         if self.went_stale(&head) {
             self.forget(&actor);
-            self.refuse(Reason::StaleRoute, is_grpc, None);
+            self.refuse(Reason::StaleRoute, form, Some(&actor), None);
             return Flow::Pause;
         }
         // After a replay, the internal listener has already given the longer time.

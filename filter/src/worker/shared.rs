@@ -13,6 +13,7 @@ use crate::{
     budget::Ledger,
     cache::{RouteCache, Wakes},
     config::Config,
+    directory::Directory,
 };
 
 type Deployment = (String, Option<String>, usize);
@@ -26,6 +27,7 @@ pub struct Shared {
     pub wakes: Wakes,
     pub ledger: Ledger,
     pub activity: Activity,
+    pub directory: Directory,
 }
 
 impl Shared {
@@ -43,6 +45,7 @@ impl Shared {
                     wakes: Wakes::default(),
                     ledger: Ledger::default(),
                     activity: Activity::default(),
+                    directory: Directory::default(),
                 }))
             });
             *slot = Rc::downgrade(&shared);

@@ -6,9 +6,10 @@ use std::{
     rc::Rc,
 };
 
-use rouse_proto::{ActorId, Reason, v1::WakeRequest};
+use rouse_proto::{ActorId, v1::WakeRequest};
 
 use super::{
+    asking::Inquiry,
     counters::{Count, Counters},
     shared::Shared,
 };
@@ -16,9 +17,10 @@ use crate::{
     Millis,
     activity::{Batch, Presence},
     config::Config,
+    directory::Question,
     host::{Call, CallId, Cluster, Host, MetricId, StreamId},
     obstacles::Obstacles,
-    refusal::Refusal,
+    refusal::Form,
     wait::Wait,
 };
 
@@ -26,7 +28,7 @@ const WARNING_INTERVAL: Millis = 10_000;
 
 pub struct Worker<H> {
     pub(super) host: H,
-    pub(super) config: Config,
+    pub(super) config: Rc<Config>,
     pub(super) shared: Rc<RefCell<Shared>>,
     pub(super) rng: fastrand::Rng,
     /// Most cached requests are in neither of these two.
@@ -39,6 +41,8 @@ pub struct Worker<H> {
     pub(super) peeks: Timers,
     pub(super) weighings: Timers,
     pub(super) refreshes: VecDeque<(ActorId, WakeRequest)>,
+    /// One to put to the directory at the next tick.
+    pub(super) check: Option<Question>,
     pub(super) obstacles: Obstacles,
     pub(super) counters: Counters,
     pub(super) held_bytes: Option<MetricId>,
@@ -51,6 +55,8 @@ pub(super) type Timers = BTreeSet<(Millis, StreamId)>;
 /// A paused request.
 pub(super) struct Held {
     pub wait: Wait,
+    /// Set if it waits for the directory, and not yet for its actor.
+    pub inquiry: Option<Inquiry>,
     pub trace: Vec<(&'static str, Vec<u8>)>,
     pub call: Option<CallId>,
     /// Its time in `peeks` while it has a call, and otherwise in `retries`.
@@ -63,7 +69,7 @@ pub(super) struct Held {
 /// A request that has gone on, and whose response the filter has to see.
 pub(super) struct Sent {
     pub actor: ActorId,
-    pub is_grpc: bool,
+    pub form: Form,
     /// Set if it waited for a resume.
     pub time_held: Option<Millis>,
     pub cost: u64,
@@ -72,6 +78,7 @@ pub(super) struct Sent {
 pub(super) enum Caller {
     Request(StreamId),
     Refresh { actor: ActorId, called: Millis },
+    Check { question: Question, called: Millis },
     Peek(ActorId),
     Report(Batch),
 }
@@ -89,13 +96,14 @@ impl<H: Host> Worker<H> {
             peeks: Timers::new(),
             weighings: Timers::new(),
             refreshes: VecDeque::new(),
+            check: None,
             obstacles: Obstacles::default(),
             counters: Counters::define(&host),
             held_bytes: host.define_gauge("rouse.filter.held_body_bytes"),
             is_ticking: false,
             next_warning: 0,
             host,
-            config,
+            config: Rc::new(config),
         }
     }
 
@@ -138,13 +146,6 @@ impl<H: Host> Worker<H> {
         })?;
         self.calls.insert(id, caller);
         Some(id)
-    }
-
-    /// Answers the current request.
-    pub(super) fn refuse(&mut self, reason: Reason, is_grpc: bool, time_held: Option<Millis>) {
-        self.counters.add_refusal(reason);
-        self.keep_ticking();
-        self.host.refuse(&Refusal::new(reason, is_grpc, time_held), reason.name());
     }
 }
 

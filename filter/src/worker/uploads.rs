@@ -7,6 +7,7 @@ use crate::{
     Millis,
     budget::{self, Weight},
     host::{Host, StreamId},
+    refusal::Form,
 };
 
 /// By then a small body of no stated length has ended.
@@ -26,7 +27,7 @@ impl<H: Host> Worker<H> {
             return self.charge(held, bytes);
         }
         let most = budget::cost(u64::MAX, self.config.buffer_bytes());
-        if !request.is_grpc && !self.has_room(&request.actor, most) {
+        if request.form != Form::Grpc && !self.has_room(&request.actor, most) {
             return Err(Reason::GatewayFull);
         }
         self.weighings.insert((*held.weigh_at.insert(now + FIRST_WEIGHING), stream));

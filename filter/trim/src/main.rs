@@ -41,7 +41,12 @@ fn main() -> Result<()> {
             module.section(&RawSection { id, data: &linked[range] });
         }
     }
-    fs::write(output, module.finish()).with_context(|| format!("cannot write {output}"))
+    let trimmed = module.finish();
+    // The binary embeds it, and would be built again.
+    if fs::read(output).is_ok_and(|old| old == trimmed) {
+        return Ok(());
+    }
+    fs::write(output, trimmed).with_context(|| format!("cannot write {output}"))
 }
 
 fn trim(exports: ExportSectionReader) -> Result<ExportSection> {

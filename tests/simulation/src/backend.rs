@@ -206,6 +206,7 @@ impl Drop for UnderWay<'_> {
 impl Prober for SimulatedBackend {
     async fn probe(
         &self,
+        _: &ActorId,
         _: &ReadyCheck,
         address: SocketAddr,
         _: &[Arc<str>],

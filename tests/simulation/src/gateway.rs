@@ -45,7 +45,7 @@ pub fn wake(actor: ActorId, mode: Mode, deadline: Instant) -> Wake {
         unreplayable: false,
         forget_failures: false,
         reports_use: true,
-        host: None,
+        comes_back: false,
         trace: Default::default(),
     }
 }

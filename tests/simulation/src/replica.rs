@@ -53,15 +53,15 @@ impl Deployment {
             max_concurrent_resumes: resumes,
             max_concurrent_suspends: 64,
             max_concurrent_checks: 1024,
-            defaults: Policy {
+            defaults: Arc::new(Policy {
                 ready_check: ReadyCheck::Tcp,
                 resume_timeout: ms(RESUME_TIMEOUT),
                 on_store_loss: OnStoreLoss::Wait,
                 max_waiters: waiters,
                 idle: world.limits.idle.map(Into::into),
                 suspend_timeout: ms(SUSPEND_TIMEOUT),
-            },
-            actors: Default::default(),
+            }),
+            listed: None,
         };
         let backend =
             Arc::new(SimulatedBackend { platform: self.platform.clone(), life: life.clone() });

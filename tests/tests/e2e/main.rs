@@ -2,13 +2,17 @@
 
 mod addresses;
 mod backend_faults;
+mod browsers;
 mod cli;
+mod commands;
 mod coordinator_faults;
 mod doctor;
 mod envoy_versions;
+mod examples;
 mod holding;
 mod late_replies;
 mod limits;
+mod listed;
 mod monitoring;
 mod ordinary;
 mod overload;
@@ -17,6 +21,7 @@ mod pasted_settings;
 mod protocols;
 mod refusals;
 mod requests;
+mod run;
 mod shapes;
 mod silent_connections;
 mod sleep;

@@ -39,7 +39,7 @@ pub struct Context {
 }
 
 impl Context {
-    pub fn policy(&self) -> &Policy {
+    pub fn policy(&self) -> Arc<Policy> {
         self.parts.config.policy(&self.flight.actor)
     }
 

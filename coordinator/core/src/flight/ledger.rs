@@ -76,7 +76,7 @@ pub async fn conclude(cx: &Context, verdict: Verdict, attempt: Option<&Attempt>,
             Verdict::Awake(found) => {
                 happening.ready_ms = took.map(|took| millis(whole.saturating_sub(took)));
                 parts.outside.observer.record(Event::Ready { took: whole });
-                info!(%actor, took_ms = millis(whole), request_id = happening.request_id, "ready");
+                info!(%actor, took_ms = millis(whole), request_id = happening.request_id, trigger = happening.trigger, "ready");
                 Some(Change::Seen { seen: found.route.sighting() })
             }
             _ if is_missing => Some(Change::Forget { token }),

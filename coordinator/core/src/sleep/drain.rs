@@ -94,7 +94,10 @@ impl Drainer<'_> {
         let owner = self.guard.owner().to_owned();
         self.last_asked = Instant::now();
         let mut reading = self.ask(&Change::Drain { owner: owner.clone(), kind, used_at }).await?;
-        let mut turn = await_turn(self.parts, self.actor);
+        let may_be_busy = reading.record.as_ref().is_some_and(|record| heeds_busy(record, kind));
+        let (parts, actor) = (self.parts, self.actor);
+        let next_turn = || await_turn(parts, actor, may_be_busy);
+        let mut turn = next_turn();
         loop {
             let (record, wait) = self.judge(reading, kind)?;
             sleep(wait.min(POLL)).await;
@@ -106,11 +109,18 @@ impl Drainer<'_> {
                 reading = self.ask(&Change::Read).await?;
                 continue;
             };
+            let place = match place {
+                Ok(place) => place,
+                Err(busy) => {
+                    self.put_off(&record, record.token, true, &busy).await;
+                    return Err(busy);
+                }
+            };
             let token = self.guard.mint_token(record.token.0).await?;
             let token = Token(token.ok_or_else(|| Kept::gave_way("the lease was lost"))?);
             match self.ask(&Change::Commit { owner: owner.clone(), token }).await {
                 Ok(Reading { applied: true, .. }) => return Ok((record, token, place)),
-                Ok(refused) => (reading, turn) = (refused, await_turn(self.parts, self.actor)),
+                Ok(refused) => (reading, turn) = (refused, next_turn()),
                 Err(kept) => {
                     self.put_off(&record, token, record.stopping_since.is_none(), &kept).await;
                     return Err(kept);
@@ -192,12 +202,34 @@ impl Drainer<'_> {
     }
 }
 
+/// One that may be half stopped has to be stopped whatever it says.
+pub fn heeds_busy(record: &Record, kind: DrainKind) -> bool {
+    kind != DrainKind::Abrupt && record.stopping_since.is_none()
+}
+
+pub async fn ask_busy(parts: &Parts, actor: &ActorId) -> Result<(), Kept> {
+    parts
+        .outside
+        .backend
+        .busy(actor)
+        .await
+        .map_or(Ok(()), |why| Err(SuspendError::Busy(why).into()))
+}
+
 /// Wakes go first: it joins their queue, and keeps no place there.
-fn await_turn<'a>(parts: &'a Parts, actor: &ActorId) -> BoxFuture<'a, Place> {
+fn await_turn<'a>(
+    parts: &'a Parts,
+    actor: &'a ActorId,
+    may_be_busy: bool,
+) -> BoxFuture<'a, Result<Place, Kept>> {
     let share = parts.spaces.share(actor);
     async move {
         drop(timeout(LONGEST_DEFERENCE, parts.resume_slots.take(share, Turn::Again)).await);
-        parts.turns.calls.take(share, Turn::FirstTry).await
+        let place = parts.turns.calls.take(share, Turn::FirstTry).await;
+        if may_be_busy {
+            ask_busy(parts, actor).await?;
+        }
+        Ok(place)
     }
     .boxed()
 }

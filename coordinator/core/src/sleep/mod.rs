@@ -15,7 +15,7 @@ pub(crate) use self::{
     drain::{CALL_PATIENCE, suspend_call},
     fence::{Admission, Fence},
     records::Records,
-    suspender::{Turns, put_to_sleep},
+    suspender::{Turns, put_to_sleep, review},
     sweep::start_sweeping,
 };
 pub use self::{

@@ -90,6 +90,10 @@ impl Records {
         true
     }
 
+    pub fn actors(&self) -> Vec<ActorId> {
+        self.schedule().actors()
+    }
+
     pub fn awake(&self) -> usize {
         self.schedule().awake()
     }

@@ -50,6 +50,10 @@ impl Schedule {
         self.entries.get_mut(actor)
     }
 
+    pub fn actors(&self) -> Vec<ActorId> {
+        self.entries.keys().cloned().collect()
+    }
+
     pub fn awake(&self) -> usize {
         self.entries.values().filter(|entry| entry.is_awake).count()
     }

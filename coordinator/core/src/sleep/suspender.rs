@@ -7,7 +7,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tracing::{debug, info, warn};
 
 use super::{
-    drain::drain_and_suspend,
+    drain::{ask_busy, drain_and_suspend, heeds_busy},
     record::{Change, DrainKind, Idle, Phase, Reading, Record, millis},
     schedule::REVIEW,
 };
@@ -143,7 +143,7 @@ pub async fn attend(parts: &Parts, actor: &ActorId, is_rumoured: bool) -> Durati
     if !wariness.is_zero() {
         return wariness;
     }
-    suspend(parts, actor, DrainKind::Idle, record).await;
+    suspend(parts, actor, DrainKind::Idle, "idle", record).await;
     SOON
 }
 
@@ -167,7 +167,12 @@ fn due(reading: &Reading, idle: Idle) -> Option<&Record> {
 }
 
 /// Does not wait for the actor to be idle.
-pub async fn put_to_sleep(parts: &Parts, actor: &ActorId, kind: DrainKind) -> Result<Slept, Kept> {
+pub async fn put_to_sleep(
+    parts: &Parts,
+    actor: &ActorId,
+    kind: DrainKind,
+    trigger: &str,
+) -> Result<Slept, Kept> {
     if parts.config.policy(actor).idle.is_none() {
         return Err(Kept::gave_way("sleep is off; give every replica --idle, or --idle never"));
     }
@@ -183,13 +188,26 @@ pub async fn put_to_sleep(parts: &Parts, actor: &ActorId, kind: DrainKind) -> Re
             {
                 return Err(Kept::gave_way(Kept::ADOPTED));
             }
-            if let Some(result) = suspend(parts, actor, kind, record).await {
+            // Now too, so that no request is held for a drain that would come to nothing.
+            if heeds_busy(record, kind) {
+                ask_busy(parts, actor).await?;
+            }
+            if let Some(result) = suspend(parts, actor, kind, trigger, record).await {
                 return result.map(|()| Slept::Now);
             }
         }
         sleep(SOON / 4).await;
     }
     Err(Kept::gave_way("it is being woken, or the replica is shutting down"))
+}
+
+/// For an actor that may have started or stopped by itself.
+pub async fn review(parts: &Parts, actor: &ActorId) {
+    if let Ok(reading) = parts.records.change(actor, &Change::Read).await
+        && !reading.is_leased
+    {
+        let _ = check_with_backend(parts, actor, reading).await;
+    }
 }
 
 /// Adopts an actor that runs, and forgets one that does not.
@@ -223,12 +241,13 @@ async fn suspend(
     parts: &Parts,
     actor: &ActorId,
     kind: DrainKind,
+    trigger: &str,
     record: &Record,
 ) -> Option<Result<(), Kept>> {
     let result = Box::pin(drain_and_suspend(parts, actor, kind, record)).await?;
     let outcome = result.as_ref().map_or_else(|kept| kept.outcome, |_| SuspendOutcome::Slept);
     parts.outside.observer.record(Event::SuspendEnded(outcome));
-    let trigger = Some(if kind == DrainKind::Idle { "idle" } else { "rouse sleep" }.to_owned());
+    let trigger = Some(trigger.to_owned());
     let happening = match &result {
         Ok(took) => {
             info!(%actor, took_ms = millis(*took), trigger, "asleep");

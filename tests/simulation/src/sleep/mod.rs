@@ -108,7 +108,7 @@ fn ask_for_sleep(deployment: &Deployment, actor: &ActorId) {
     let (index, start) = (world.history().asked_sleeps.len(), world.now());
     world.history().asked_sleeps.push((actor.clone(), start..=Time::MAX));
     life.spawn(async move {
-        if coordinator.sleep(actor, false).await.is_ok() {
+        if coordinator.sleep(actor, false, String::new()).await.is_ok() {
             world.history().asked_sleeps[index].1 = start..=world.now();
         }
     });

@@ -5,6 +5,7 @@ mod chart;
 mod cold;
 mod load;
 mod memory;
+mod programs;
 mod rig;
 mod sleep;
 mod stubs;
@@ -31,6 +32,8 @@ enum Part {
     Addresses,
     /// When actors sleep, and what awake ones cost
     Sleep,
+    /// `rouse run` and its programs
+    Programs,
 }
 
 #[derive(Parser)]
@@ -76,6 +79,9 @@ async fn main() {
     }
     if wants(Part::Sleep) {
         sleep::measure().await;
+    }
+    if wants(Part::Programs) {
+        programs::measure().await;
     }
     // Last, because it confines this process to some of the cores.
     if wants(Part::Warm) {

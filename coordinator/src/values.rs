@@ -1,4 +1,4 @@
-//! Parsers for flag values. clap adds the flag's name to their errors.
+//! Parsers for the values of flags and keys. The caller adds the name to their errors.
 
 use std::{net::SocketAddr, time::Duration};
 
@@ -61,6 +61,14 @@ pub fn ready_check(text: &str) -> Result<ReadyCheck, &'static str> {
             .and_then(|path| path.parse::<PathAndQuery>().ok())
             .map(|path| ReadyCheck::Http(path.to_string()))
             .ok_or("write tcp, none, http, or http: and a path, like http:/healthz"),
+    }
+}
+
+pub fn actor_ready_check(text: &str) -> Result<ReadyCheck, String> {
+    match text.strip_prefix("exec:").map(str::trim) {
+        Some("") => Err("write a command after exec:".into()),
+        Some(command) => Ok(ReadyCheck::Exec(command.into())),
+        None => ready_check(text).map_err(|fix| format!("{fix}, or exec:COMMAND")),
     }
 }
 

@@ -1,0 +1,217 @@
+//! The listed actors: it gives the core their policies, and sends each call to the backend that
+//! runs the actor. What spans actors is here too.
+
+mod checks;
+mod local;
+mod reload;
+mod remote;
+mod room;
+
+use std::{
+    sync::{Arc, OnceLock, Weak},
+    time::Duration,
+};
+
+use async_trait::async_trait;
+use parking_lot::RwLock;
+use rouse_core::{
+    Coordinator, Trace,
+    backend::{Backend, Failure, Fault, Page, Route, SuspendError},
+    config::{Listed, Policy},
+    ready::ReadyCheck,
+    sleep::Idle,
+};
+use rouse_proto::ActorId;
+use tokio::sync::mpsc::UnboundedReceiver;
+
+use self::room::Room;
+pub use self::{
+    reload::{Demands, Reloading},
+    remote::Remotes,
+};
+use crate::{
+    backend::command::Commands,
+    probe::NetworkProber,
+    settings::{Directory, Name, Platform, Spec},
+};
+
+/// A command's own timeouts bound its calls.
+const NO_LIMIT: Duration = Duration::from_secs(3 * 86_400);
+
+pub struct Fleet {
+    directory: RwLock<Arc<Directory>>,
+    /// From the flags.
+    base: Policy,
+    remotes: Remotes,
+    /// `None` where commands cannot run.
+    commands: Option<Arc<Commands>>,
+    prober: NetworkProber,
+    room: Room,
+    coordinator: OnceLock<Weak<Coordinator>>,
+}
+
+impl Fleet {
+    pub fn new(
+        directory: Directory,
+        base: Policy,
+        remotes: Remotes,
+        commands: Option<Arc<Commands>>,
+        prober: NetworkProber,
+    ) -> Arc<Self> {
+        let (directory, room) = (RwLock::new(Arc::new(directory)), Room::default());
+        Arc::new(Self {
+            directory,
+            base,
+            remotes,
+            commands,
+            prober,
+            room,
+            coordinator: OnceLock::new(),
+        })
+    }
+
+    /// Takes up the programs that it has adopted, and tells the coordinator of those that exit.
+    pub fn start(
+        self: &Arc<Self>,
+        coordinator: &Arc<Coordinator>,
+        mut exited: UnboundedReceiver<(ActorId, String)>,
+    ) {
+        let _ = self.coordinator.set(Arc::downgrade(coordinator));
+        self.finish_adopted_starts();
+        self.retire_removed();
+        let coordinator = coordinator.clone();
+        tokio::spawn(async move {
+            while let Some((actor, how)) = exited.recv().await {
+                coordinator.note_exit(&actor, how).await;
+            }
+        });
+    }
+
+    pub fn directory(&self) -> Arc<Directory> {
+        self.directory.read().clone()
+    }
+
+    pub fn output(&self, actor: &ActorId) -> Option<Vec<String>> {
+        self.commands.as_ref()?.output(actor)
+    }
+
+    pub async fn shut_down(&self) {
+        if let Some(commands) = &self.commands {
+            commands.shut_down().await;
+        }
+    }
+
+    fn spec(&self, actor: &ActorId) -> Option<Arc<Spec>> {
+        self.directory.read().spec(actor).cloned()
+    }
+
+    fn coordinator(&self) -> Option<Arc<Coordinator>> {
+        self.coordinator.get()?.upgrade()
+    }
+
+    /// `None` if it is not listed, and an error if its family has no such name.
+    fn member(&self, actor: &ActorId) -> Result<Option<Arc<Spec>>, Failure> {
+        let directory = self.directory();
+        let Some(listing) = directory.find(actor) else { return Ok(None) };
+        let (spec, is_family) = (&listing.spec, matches!(listing.name, Name::Family { .. }));
+        if spec.names.as_ref().is_some_and(|names| !names.contains(actor)) {
+            return Err(Failure::new(Fault::NotFound, "it is not among its family's `names`"));
+        }
+        if is_family && spec.is_command() && !spec.dir_of(actor).is_dir() {
+            return Err(Failure::new(Fault::NotFound, "its `dir` does not exist"));
+        }
+        Ok(Some(spec.clone()))
+    }
+}
+
+impl Listed for Fleet {
+    fn policy(&self, actor: &ActorId) -> Option<Arc<Policy>> {
+        let (base, spec) = (self.base.clone(), self.spec(actor));
+        let idle = |spec: &Spec| spec.own_idle.or(base.idle).unwrap_or(spec.default_idle);
+        let policy = match spec.as_deref() {
+            Some(spec) if !spec.is_command() => Policy {
+                idle: Some(idle(spec)),
+                ready_check: spec.ready.clone().unwrap_or(base.ready_check),
+                resume_timeout: spec.start_timeout.unwrap_or(base.resume_timeout),
+                ..base
+            },
+            None if self.program(actor).is_none() => return None,
+            // A program is given out only once it has passed its own check.
+            spec => Policy {
+                idle: Some(spec.map_or(Idle::Never, idle)),
+                ready_check: match spec.and_then(|spec| spec.ready.as_ref()) {
+                    Some(ReadyCheck::None) => ReadyCheck::None,
+                    _ => ReadyCheck::Tcp,
+                },
+                resume_timeout: NO_LIMIT,
+                suspend_timeout: NO_LIMIT,
+                ..base
+            },
+        };
+        Some(Arc::new(policy))
+    }
+}
+
+/// Its methods need the fleet's `Arc`.
+pub struct FleetBackend(pub Arc<Fleet>);
+
+#[async_trait]
+impl Backend for FleetBackend {
+    async fn lookup(&self, actor: &ActorId, trace: &Trace) -> Result<Option<Route>, Failure> {
+        if let Some(program) = self.0.program(actor) {
+            return Ok(self.0.route_to(&program));
+        }
+        let spec = self.0.member(actor)?;
+        if spec.as_deref().is_some_and(Spec::is_command) {
+            return Ok(None);
+        }
+        let found = self.0.remotes.of(spec.as_deref())?.lookup(actor, trace).await?;
+        Ok(found.map(|route| under_own_idle(route, spec.as_deref())))
+    }
+
+    async fn resume(&self, actor: &ActorId, token: u64, trace: &Trace) -> Result<Route, Failure> {
+        let spec = self.0.member(actor)?;
+        if let Some(spec) = &spec
+            && let Platform::Command(command) = &spec.platform
+        {
+            return self.0.start_program(actor, spec, command, trace).await;
+        }
+        let route = self.0.remotes.of(spec.as_deref())?.resume(actor, token, trace).await?;
+        Ok(under_own_idle(route, spec.as_deref()))
+    }
+
+    async fn suspend(&self, actor: &ActorId, token: u64) -> Result<(), SuspendError> {
+        let spec = self.0.spec(actor);
+        if let Some(program) = self.0.program(actor) {
+            self.0.rest_program(&program, spec.as_deref()).await;
+            return Ok(());
+        }
+        match self.0.remotes.of(spec.as_deref()) {
+            Ok(backend) => backend.suspend(actor, token).await,
+            // Nothing runs it.
+            Err(_) => Ok(()),
+        }
+    }
+
+    async fn list(&self, cursor: Option<&str>) -> Result<Option<Page>, Failure> {
+        let mut page = self.0.remotes.list(&self.0.directory(), cursor).await;
+        if cursor.is_none() {
+            let running =
+                self.0.programs().into_iter().filter(|one| self.0.route_to(one).is_some());
+            page.actors.extend(running.map(|program| program.actor.clone()));
+        }
+        Ok(Some(page))
+    }
+
+    async fn busy(&self, actor: &ActorId) -> Option<String> {
+        let spec = self.0.spec(actor).filter(|spec| spec.busy.is_some())?;
+        if self.0.program(actor).is_some_and(|program| self.0.is_removed(&program)) {
+            return None;
+        }
+        checks::busy(self, actor, &spec).await
+    }
+}
+
+fn under_own_idle(route: Route, spec: Option<&Spec>) -> Route {
+    Route { idle: spec.and_then(|spec| spec.own_idle).or(route.idle), ..route }
+}

@@ -1,0 +1,51 @@
+//! Calls to the admin interfaces of a run's own Envoy and coordinator.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{Method, Request, header::HOST};
+use http_body_util::{BodyExt, Empty};
+use hyper_util::rt::TokioIo;
+use tokio::{
+    net::{TcpStream, UnixStream},
+    time::{sleep, timeout},
+};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::{envoy::Admin, net::Stream};
+
+const CALL_TIMEOUT: Duration = Duration::from_secs(2);
+const POLL: Duration = Duration::from_millis(10);
+
+pub async fn until_ready(admin: &Admin, path: &str) {
+    while call(admin, Method::GET, path).await.is_none() {
+        sleep(POLL).await;
+    }
+}
+
+/// Closes Envoy's listeners, and returns once no request is open.
+pub async fn drain_envoy(admin: &Admin) {
+    call(admin, Method::POST, "/drain_listeners").await;
+    let open = || call(admin, Method::GET, "/stats?filter=^http.clients.downstream_rq_active$");
+    while open().await.is_some_and(|count| !count.trim_ascii().ends_with(b": 0")) {
+        sleep(POLL).await;
+    }
+}
+
+/// The body of a 200.
+async fn call(admin: &Admin, method: Method, path: &str) -> Option<Bytes> {
+    let exchange = async {
+        let stream = match admin {
+            Admin::Port(address) => Stream::new(TcpStream::connect(address).await.ok()?),
+            Admin::Socket(path) => Stream::new(UnixStream::connect(path).await.ok()?),
+        };
+        let (mut sender, connection) =
+            hyper::client::conn::http1::handshake(TokioIo::new(stream)).await.ok()?;
+        let _connection = AbortOnDropHandle::new(tokio::spawn(connection));
+        let request = Request::builder().method(method).uri(path).header(HOST, "localhost");
+        let response = sender.send_request(request.body(Empty::<Bytes>::new()).ok()?).await.ok()?;
+        let body = response.status().is_success().then(|| response.into_body())?;
+        Some(body.collect().await.ok()?.to_bytes())
+    };
+    timeout(CALL_TIMEOUT, exchange).await.ok()?
+}

@@ -1,0 +1,278 @@
+//! An actor's settings, once its keys have been checked together and the defaults filled in.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use rouse_core::{ready::ReadyCheck, sleep::Idle};
+use rouse_proto::{ActorId, v1::PassiveRule};
+
+use super::{
+    Problem,
+    directory::{Listing, Name},
+    file::read_text,
+    hosts::Claim,
+    keys::{Keys, Sleep, WakeOn, Words},
+};
+
+const DEFAULT_IDLE: Idle = Idle::After(Duration::from_secs(15 * 60));
+const DEFAULT_HOLD: Duration = Duration::from_secs(60);
+const DEFAULT_STOP_TIMEOUT: Duration = Duration::from_secs(10);
+const FAMILY_MAX_AWAKE: usize = 100;
+const LARGEST_PAGE: u64 = 256 << 10;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Spec {
+    pub platform: Platform,
+    pub hosts: Vec<Claim>,
+    /// Then the gateway's host pattern does not lead to it.
+    pub has_own_hosts: bool,
+    pub port: Option<u16>,
+    pub folder: Arc<Path>,
+    pub dir: Option<String>,
+    pub env: BTreeMap<String, String>,
+    pub names: Option<BTreeSet<ActorId>>,
+    pub ready: Option<ReadyCheck>,
+    pub start_timeout: Option<Duration>,
+    pub stop_timeout: Duration,
+    pub hold: Duration,
+    /// The first wins over the backend and `--idle`, which win over the second.
+    pub own_idle: Option<Idle>,
+    pub default_idle: Idle,
+    pub sleep: Sleep,
+    pub busy: Option<Words>,
+    pub group: Option<Group>,
+    pub wake_on: WakeOn,
+    pub passive: Vec<PassiveRule>,
+    pub waiting_page: WaitingPage,
+}
+
+/// What runs an actor.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Platform {
+    Command(Words),
+    Http(url::Url),
+    /// The coordinator's `--backend`.
+    Usual,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Group {
+    pub name: Arc<str>,
+    pub max_awake: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum WaitingPage {
+    Off,
+    Standard,
+    Own(Arc<str>),
+}
+
+pub type Pages = BTreeMap<PathBuf, Arc<str>>;
+
+/// A key, and what to do about it.
+type Mistake = (&'static str, String);
+
+fn require(is_right: bool, key: &'static str, fix: &str) -> Result<(), Mistake> {
+    is_right.then_some(()).ok_or_else(|| (key, fix.into()))
+}
+
+impl Spec {
+    /// Where its commands run.
+    pub fn dir_of(&self, actor: &ActorId) -> PathBuf {
+        let dir = self.dir.as_ref().map(|dir| dir.replace("{name}", actor.name()));
+        dir.map_or_else(|| self.folder.to_path_buf(), |dir| self.folder.join(dir))
+    }
+
+    pub fn is_command(&self) -> bool {
+        matches!(self.platform, Platform::Command(_))
+    }
+}
+
+pub fn resolve_all(
+    actors: &BTreeMap<String, Keys>,
+    defaults: &Keys,
+    folder: &Path,
+    pages: &mut Pages,
+) -> Result<Vec<Listing>, Problem> {
+    let (folder, mut specs) = (Arc::from(folder), Vec::new());
+    let mut limits = HashMap::new();
+    for (key, own) in actors {
+        let name: Name = key.parse().map_err(|fix| Problem::new(&["actors", key], fix))?;
+        let spec = Resolver { name: &name, own, defaults }.spec(&folder, pages);
+        let spec = spec.map_err(|(at, fix)| Problem::new(&["actors", key, at], fix))?;
+        if let Some(Group { name, max_awake }) = &spec.group {
+            let least = limits.entry(name.clone()).or_insert(*max_awake);
+            *least = (*max_awake).min(*least);
+        }
+        specs.push((key, name, spec));
+    }
+    let finish = |(key, name, mut spec): (&String, Name, Spec)| {
+        if let Some(group) = &mut spec.group {
+            group.max_awake = match (limits[&group.name], &name) {
+                (usize::MAX, Name::Family { .. }) => FAMILY_MAX_AWAKE,
+                (usize::MAX, Name::One(_)) => {
+                    let fix = "give one of the group's actors a `max_awake`";
+                    return Err(Problem::new(&["actors", key, "group"], fix));
+                }
+                (limit, _) => limit,
+            };
+        }
+        Ok(Listing { key: key.clone(), name, spec: Arc::new(spec) })
+    };
+    specs.into_iter().map(finish).collect()
+}
+
+struct Resolver<'a> {
+    name: &'a Name,
+    own: &'a Keys,
+    defaults: &'a Keys,
+}
+
+impl<'a> Resolver<'a> {
+    fn get<T>(&self, key: impl Fn(&'a Keys) -> &'a Option<T>) -> Option<&'a T> {
+        key(self.own).as_ref().or(key(self.defaults).as_ref())
+    }
+
+    fn is_family(&self) -> bool {
+        matches!(self.name, Name::Family { .. })
+    }
+
+    fn spec(&self, folder: &Arc<Path>, pages: &mut Pages) -> Result<Spec, Mistake> {
+        let platform = self.platform()?;
+        let is_command = matches!(platform, Platform::Command(_));
+        self.check_fit(is_command)?;
+        let passive = self.get(|keys| &keys.passive).into_iter().flatten();
+        Ok(Spec {
+            platform,
+            hosts: self.hosts()?,
+            has_own_hosts: self.get(|keys| &keys.hosts).is_some(),
+            port: self.get(|keys| &keys.port).filter(|_| is_command).map(|port| port.get()),
+            folder: folder.clone(),
+            dir: self.get(|keys| &keys.dir).cloned(),
+            env: self.env()?,
+            names: self.names()?,
+            ready: self.get(|keys| &keys.ready).map(|ready| ready.0.clone()),
+            start_timeout: self.get(|keys| &keys.start_timeout).map(|time| time.0),
+            stop_timeout: self.get(|keys| &keys.stop_timeout).map_or(DEFAULT_STOP_TIMEOUT, |t| t.0),
+            hold: self.get(|keys| &keys.hold).map_or(DEFAULT_HOLD, |hold| hold.0),
+            own_idle: self.own.idle.as_ref().map(|idle| idle.0),
+            default_idle: self.defaults.idle.as_ref().map_or(DEFAULT_IDLE, |idle| idle.0),
+            sleep: self.get(|keys| &keys.sleep).copied().unwrap_or_default(),
+            busy: self.get(|keys| &keys.busy).map(|busy| command("busy", busy)).transpose()?,
+            group: self.group().filter(|_| is_command),
+            wake_on: self.get(|keys| &keys.wake_on).copied().unwrap_or_default(),
+            passive: passive.map(|rule| rule.0.clone()).collect(),
+            waiting_page: self.waiting_page(folder, pages)?,
+        })
+    }
+
+    fn platform(&self) -> Result<Platform, Mistake> {
+        let has_one = |keys: &&Keys| keys.command.is_some() || keys.backend.is_some();
+        match [self.own, self.defaults].into_iter().find(has_one) {
+            Some(Keys { command: Some(words), backend: None, .. }) => {
+                command("command", words).map(Platform::Command)
+            }
+            Some(Keys { command: None, backend: Some(url), .. }) => {
+                http_url(url).map(Platform::Http)
+            }
+            Some(_) => Err(("backend", "keep only one of `command` and `backend`".into())),
+            None => Ok(Platform::Usual),
+        }
+    }
+
+    /// A default that does not fit an actor is passed over, and its own key is a mistake.
+    fn check_fit(&self, is_command: bool) -> Result<(), Mistake> {
+        let own = self.own;
+        for (key, is_given) in [
+            ("port", own.port.is_some()),
+            ("stop_timeout", own.stop_timeout.is_some()),
+            ("sleep", own.sleep.is_some()),
+            ("max_awake", own.max_awake.is_some()),
+            ("group", own.group.is_some()),
+        ] {
+            require(is_command || !is_given, key, "remove it; an actor's backend decides that")?;
+        }
+        let has_port = is_command && self.get(|keys| &keys.port).is_some();
+        require(!self.is_family() || !has_port, "port", "a family cannot share one; use {port}")?;
+        let fix = "only a family has them; end the actor's name in {name}";
+        require(self.is_family() || own.names.is_none(), "names", fix)?;
+        let fix = "give the actors that share it the same `group`";
+        require(own.max_awake.is_none() || self.group().is_some(), "max_awake", fix)
+    }
+
+    fn hosts(&self) -> Result<Vec<Claim>, Mistake> {
+        let usual = [self.name.default_host()];
+        let hosts = self.get(|keys| &keys.hosts).map_or(&usual[..], Words::all);
+        let claim = |host: &String| {
+            Claim::parse(host, self.name).map_err(|fix| ("hosts", format!("`{host}`: {fix}")))
+        };
+        hosts.iter().map(claim).collect()
+    }
+
+    fn env(&self) -> Result<BTreeMap<String, String>, Mistake> {
+        let all = [self.defaults, self.own].into_iter().flat_map(|keys| keys.env.iter().flatten());
+        let check = |(name, value): (&String, &String)| {
+            let is_fit = !name.is_empty() && !name.contains(['=', '\0']) && !value.contains('\0');
+            require(is_fit, "env", "write each variable as `NAME: value`")?;
+            Ok((name.clone(), value.clone()))
+        };
+        all.map(check).collect()
+    }
+
+    fn names(&self) -> Result<Option<BTreeSet<ActorId>>, Mistake> {
+        let Name::Family { space } = self.name else { return Ok(None) };
+        let member = |name: &String| {
+            ActorId::from_parts(space.as_deref(), name).map_err(|_| {
+                ("names", format!("`{name}`: write 1 to 63 letters, digits or inner hyphens"))
+            })
+        };
+        self.get(|keys| &keys.names)
+            .map(|names| names.all().iter().map(member).collect())
+            .transpose()
+    }
+
+    /// With no limit of its own, the limit is `usize::MAX` for now.
+    fn group(&self) -> Option<Group> {
+        let family = self.is_family().then(|| self.name.to_string());
+        let name = self.get(|keys| &keys.group).cloned().or(family)?.into();
+        let limit = self.get(|keys| &keys.max_awake);
+        Some(Group { name, max_awake: limit.map_or(usize::MAX, |limit| limit.get() as usize) })
+    }
+
+    fn waiting_page(&self, folder: &Path, pages: &mut Pages) -> Result<WaitingPage, Mistake> {
+        let path = match self.get(|keys| &keys.waiting_page) {
+            None => return Ok(WaitingPage::Standard),
+            Some(Words::One(word)) if word == "true" => return Ok(WaitingPage::Standard),
+            Some(Words::One(word)) if word == "false" => return Ok(WaitingPage::Off),
+            Some(Words::One(file)) => folder.join(file),
+            Some(_) => return Err(("waiting_page", "write true, false or a file's name".into())),
+        };
+        if !pages.contains_key(&path) {
+            let page = read_text(&path, LARGEST_PAGE);
+            let page = page.map_err(|error| ("waiting_page", format!("{error:#}")))?;
+            pages.insert(path.clone(), page.into());
+        }
+        Ok(WaitingPage::Own(pages[&path].clone()))
+    }
+}
+
+fn command(key: &'static str, words: &Words) -> Result<Words, Mistake> {
+    let has_program = words.all().first().is_some_and(|first| !first.trim().is_empty());
+    let is_fit = has_program && !words.all().iter().any(|word| word.contains('\0'));
+    require(is_fit, key, "write a program, and then its arguments").map(|()| words.clone())
+}
+
+fn http_url(text: &str) -> Result<url::Url, Mistake> {
+    let is_fit = |url: &url::Url| {
+        matches!(url.scheme(), "http" | "https")
+            && url.username().is_empty()
+            && [url.password(), url.query(), url.fragment()] == [None; 3]
+    };
+    let fix = "write http://HOST:PORT[/PATH] or https://…, with no login or query";
+    text.parse().ok().filter(is_fit).ok_or(("backend", fix.into()))
+}

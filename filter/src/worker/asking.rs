@@ -1,0 +1,115 @@
+//! Asking the directory about a request, which is held meanwhile like any other.
+
+use std::rc::Rc;
+
+use prost::Message;
+use rouse_proto::v1::ResolveResponse;
+
+use super::{
+    requests::{Flow, Start},
+    state::{Caller, Held, Worker},
+};
+use crate::{
+    Millis,
+    admit::{Admission, Arrival},
+    directory::{Entry, Knowledge, Question},
+    hold,
+    host::{Host, Pairs, StreamId},
+    refusal::Form,
+};
+
+/// How long a request waits for the directory if it has an older answer to go by.
+const PATIENCE: Millis = 250;
+const CHECK_TIMEOUT: Millis = 5000;
+/// Stands in for the actor of a host that is not known yet, in the budget for bodies.
+const UNKNOWN: &str = "unknown/host";
+
+pub(super) struct Inquiry {
+    pub question: Question,
+    /// An older answer, to go by if no new one comes.
+    pub kept: Option<Rc<Entry>>,
+    start: Start,
+}
+
+pub(super) enum Verdict {
+    Known(Rc<Entry>),
+    Ask(Option<Rc<Entry>>),
+}
+
+impl<H: Host> Worker<H> {
+    pub(super) fn consult(&mut self, question: &Question, now: Millis) -> Verdict {
+        let knowledge = self.shared.borrow_mut().directory.find(question, now);
+        match knowledge {
+            Knowledge::None => Verdict::Ask(None),
+            Knowledge::Doubtful(entry) => Verdict::Ask(Some(entry)),
+            Knowledge::Good { entry, wants_check } => {
+                if wants_check {
+                    self.check = Some(question.clone());
+                    self.keep_ticking();
+                }
+                Verdict::Known(entry)
+            }
+        }
+    }
+
+    pub(super) fn send_check(&mut self, now: Millis) {
+        if let Some(question) = self.check.take() {
+            let message = question.message().encode_to_vec();
+            let caller = Caller::Check { question, called: now };
+            self.call("Resolve", &message, &[], CHECK_TIMEOUT, caller);
+        }
+    }
+
+    pub(super) fn learn_entry(
+        &mut self,
+        question: &Question,
+        body: &[u8],
+        called: Millis,
+    ) -> Option<Rc<Entry>> {
+        let answer = ResolveResponse::decode(body).unwrap_or_default();
+        self.shared.borrow_mut().directory.learn(question, answer, called)
+    }
+
+    /// An empty body if the call failed. `None` if the request has to go on asking.
+    pub(super) fn settle_inquiry(&mut self, held: &Held, body: &[u8]) -> Option<Rc<Entry>> {
+        let inquiry = held.inquiry.as_ref()?;
+        self.learn_entry(&inquiry.question, body, held.wait.called).or_else(|| inquiry.kept.clone())
+    }
+
+    /// For the current request, which is no longer held.
+    pub(super) fn start_over(
+        &mut self,
+        stream: StreamId,
+        held: &Held,
+        entry: Rc<Entry>,
+        now: Millis,
+    ) {
+        if let Some(Inquiry { start, .. }) = held.inquiry
+            && self.begin(stream, start, Some(entry), now) == Flow::Continue
+        {
+            self.host.resume();
+        }
+    }
+}
+
+/// What to hold a request as, until the directory has answered.
+pub(super) fn inquire<P: Pairs>(
+    arrival: &Arrival<P>,
+    question: Question,
+    kept: Option<Rc<Entry>>,
+    start: Start,
+) -> (Admission, Option<Inquiry>) {
+    let known = kept.as_ref().and_then(|entry| entry.actor.clone());
+    let actor = known.or_else(|| UNKNOWN.parse().ok());
+    let mut admission = arrival.admit(&Entry { actor, ..Entry::default() });
+    if let Admission::Serve(request) = &mut admission {
+        if request.form == Form::WaitingPage {
+            request.form = Form::Page;
+            request.deadline = start.time + arrival.config.hold().max(hold::LOOKUP_ONLY);
+        }
+        if kept.is_some() {
+            request.deadline = request.deadline.min(start.time + PATIENCE);
+        }
+    }
+    (admission, Some(Inquiry { question, kept, start }))
+}

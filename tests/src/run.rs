@@ -1,0 +1,218 @@
+//! A real `rouse run`, in a folder of its own.
+
+use std::{
+    env, fs,
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    process::Command,
+    time::Instant,
+};
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+use tempfile::TempDir;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+};
+
+use crate::{
+    client::{Call, host_of},
+    ports::Port,
+    process::{Finished, Process, in_repository, rouse, run, tool},
+    wait::{PATIENCE, ms, until},
+};
+
+/// Serves its folder, and adds its process id to the file `NAME.starts`.
+pub const SERVER: &str =
+    "echo $$ >>{name}.starts; exec python3 -m http.server {port} --bind 127.0.0.1";
+const DOWNLOAD_BYTES: u64 = 64 << 20;
+
+/// With the examples' programs, and a Python that starts quickly, first.
+pub fn program_path() -> std::ffi::OsString {
+    let own = [".tools/example-programs/bin", ".tools/bin"].map(in_repository);
+    assert!(own[0].exists(), "{} is missing; `make test` provides it", own[0].display());
+    let usual = env::var_os("PATH").unwrap_or_default();
+    env::join_paths(own.into_iter().chain(env::split_paths(&usual))).expect("a path")
+}
+
+pub struct Folder(TempDir);
+
+impl Default for Folder {
+    fn default() -> Self {
+        Self(TempDir::new().expect("a folder"))
+    }
+}
+
+impl Folder {
+    /// `SERVER` in the text stands for that command.
+    pub fn with(file: &str) -> Self {
+        let folder = Self::default();
+        folder.save(file);
+        folder
+    }
+
+    pub async fn of_example(name: &str) -> Self {
+        let (folder, mut copy) = (Self::default(), Command::new("cp"));
+        copy.arg("-R").arg(in_repository("examples").join(name).join(".")).arg(folder.0.path());
+        assert!(run(copy).await.succeeded);
+        folder
+    }
+
+    pub fn path(&self, name: impl AsRef<Path>) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub fn write(&self, name: &str, text: &str) {
+        let path = self.path(name);
+        fs::create_dir_all(path.parent().expect("a folder")).expect("it is made");
+        fs::write(path, text).expect("it is written");
+    }
+
+    pub fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.path(name)).unwrap_or_default()
+    }
+
+    pub fn save(&self, file: &str) {
+        self.write("rouse.yaml", &file.replace("SERVER", SERVER));
+    }
+
+    /// The process ids in a file, one on each line.
+    pub fn pids(&self, name: &str) -> Vec<Pid> {
+        self.read(name).lines().flat_map(|line| Pid::from_raw(line.parse().ok()?)).collect()
+    }
+
+    /// As a user in this folder would run it.
+    pub fn rouse(&self, words: &[&str]) -> Command {
+        let mut command = rouse(words[0]);
+        command.args(&words[1..]).current_dir(self.0.path()).env("PATH", program_path());
+        command.env("HOME", self.path("home")).env_remove("XDG_STATE_HOME");
+        command.env("ENVOY_BIN", tool("envoy").get_program()).env("ROUSE_SECRET", "hidden");
+        command
+    }
+
+    pub async fn finish(&self, words: &[&str]) -> Finished {
+        run(self.rouse(words)).await
+    }
+
+    pub async fn run(self, flags: &[&str]) -> Run {
+        let listen = Port::free();
+        let fixed = ["run", "--state-dir=state", &format!("--listen={listen}")];
+        let process = Process::start(self.rouse(&[&fixed, flags].concat()));
+        let run = Run { process, listen, folder: self };
+        run.until_serving(1).await;
+        run
+    }
+}
+
+pub struct Run {
+    pub process: Process,
+    pub listen: Port,
+    pub folder: Folder,
+}
+
+impl Run {
+    pub async fn start(file: &str) -> Self {
+        Folder::with(file).run(&[]).await
+    }
+
+    /// For the `count`th time.
+    pub async fn until_serving(&self, count: usize) {
+        until("it serves", async || {
+            self.process.log().matches("Rouse is serving").count() == count
+        })
+        .await;
+    }
+
+    pub fn get(&self, actor: &str) -> Call {
+        self.at(&host_of(actor, "localhost"))
+    }
+
+    pub fn at(&self, host: &str) -> Call {
+        Call::new(self.listen.address, &format!("{host}:{}", self.listen.number()))
+    }
+
+    pub fn url(&self, actor: &str) -> String {
+        format!("http://{}:{}/", host_of(actor, "localhost"), self.listen.number())
+    }
+
+    pub fn admin(&self) -> SocketAddr {
+        let record: Value =
+            serde_json::from_str(&self.folder.read("state/run.json")).expect("JSON");
+        record["admin"].as_str().and_then(|text| text.parse().ok()).expect("an address")
+    }
+
+    /// What `rouse why` shows.
+    pub async fn why(&self, actor: &str) -> Value {
+        Call::get(self.admin(), &format!("/actors/{actor}")).send().await.json()
+    }
+
+    pub async fn until_state(&self, actor: &str, state: &str) {
+        until(&format!("{actor} is {state}"), async || self.why(actor).await["state"] == state)
+            .await;
+    }
+
+    /// `envoy` or `coordinator`.
+    pub fn child(&self, name: &str) -> Pid {
+        *self.folder.pids(&format!("state/{name}.pid")).first().expect("it has started")
+    }
+
+    pub fn starts(&self, name: &str) -> Vec<Pid> {
+        self.folder.pids(&format!("{name}.starts"))
+    }
+
+    /// It stays open until it is finished, since nothing reads it.
+    pub async fn open_download(&self, actor: &str) -> Download {
+        let file = fs::File::create(self.folder.path("large")).expect("a file");
+        file.set_len(DOWNLOAD_BYTES).expect("its length");
+        let mut tcp = TcpStream::connect(self.listen.address).await.expect("a connection");
+        let host = host_of(actor, "localhost");
+        let head = format!("GET /large HTTP/1.1\r\nhost: {host}\r\nconnection: close\r\n\r\n");
+        tcp.write_all(head.as_bytes()).await.expect("it is sent");
+        let mut status = [0; 12];
+        tcp.read_exact(&mut status).await.expect("a response");
+        assert_eq!(&status, b"HTTP/1.1 200");
+        Download(tcp)
+    }
+}
+
+pub struct Download(TcpStream);
+
+impl Download {
+    pub async fn assert_whole(mut self) {
+        let bytes = tokio::io::copy(&mut self.0, &mut tokio::io::sink()).await.expect("it ends");
+        assert!(bytes > DOWNLOAD_BYTES, "it was cut after {bytes} bytes");
+    }
+}
+
+/// Like `S` or `T`. `None` once it has ended.
+pub fn process_state(pid: Pid) -> Option<char> {
+    let stat = fs::read_to_string(format!("/proc/{}/stat", pid.as_raw_pid())).ok()?;
+    stat.rsplit_once(") ")?.1.chars().next().filter(|state| *state != 'Z')
+}
+
+pub fn kill(pid: Pid) {
+    kill_process(pid, Signal::KILL).expect("it runs");
+}
+
+impl Drop for Run {
+    fn drop(&mut self) {
+        let give_up = Instant::now() + PATIENCE;
+        // One that was killed has left things running, which only another run knows how to end.
+        if !self.process.is_running() && self.folder.path("state/run.json").exists() {
+            let before = self.process.log().matches("Rouse is serving").count();
+            self.process.restart();
+            while self.process.log().matches("Rouse is serving").count() == before
+                && Instant::now() < give_up
+            {
+                std::thread::sleep(ms(10));
+            }
+        }
+        if self.process.is_running() {
+            self.process.terminate();
+        }
+        while self.process.is_running() && Instant::now() < give_up {
+            std::thread::sleep(ms(10));
+        }
+    }
+}
