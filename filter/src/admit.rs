@@ -118,6 +118,7 @@ impl<P: Pairs> Arrival<'_, P> {
             form,
             asleep_status: rule.and_then(|rule| rule.asleep),
             body_bytes: body_bytes(head),
+            is_tunnel: head.is_tunnel(),
             replayable: config.replay.is_some() && can_be_replayed,
             replays: 0,
             failed_address: None,
@@ -142,7 +143,11 @@ pub fn readmit(head: &RequestHead, now: Millis) -> Admission {
     let Some(ticket) = head.ticket.and_then(Ticket::parse) else {
         return Admission::Refuse(Reason::StaleRoute);
     };
-    Admission::Serve(Request { body_bytes: body_bytes(head), ..ticket.into_replay(now) })
+    Admission::Serve(Request {
+        body_bytes: body_bytes(head),
+        is_tunnel: head.is_tunnel(),
+        ..ticket.into_replay(now)
+    })
 }
 
 fn body_bytes(head: &RequestHead) -> Option<u64> {

@@ -5,12 +5,17 @@ use std::{num::NonZeroUsize, rc::Rc};
 use lru::LruCache;
 use rouse_proto::ActorId;
 
-use crate::{Millis, config::PoolKey, wire};
+use crate::{
+    Millis,
+    config::{Config, PoolKey},
+    wire,
+};
 
 const ADDRESS_STATE: &str = "envoy.network.transport_socket.original_dst_address";
 /// Envoy keys its connection pools by this name, with or without TLS. Addresses change hands,
 /// so a connection opened for one actor must never carry another's request.
 const POOL_STATE: &str = "envoy.network.upstream_server_name";
+const IDENTITY_STATE: &str = "envoy.network.upstream_subject_alt_names";
 
 /// After this, a refresh that has had no answer is tried again.
 pub const REFRESH_INTERVAL: Millis = 1000;
@@ -23,30 +28,53 @@ pub fn usable_part(promise: Millis) -> Millis {
 }
 
 /// Where to send an actor's requests, encoded once for Envoy.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Target {
     pub address: String,
     /// From `Wakes`.
     pub wake: u16,
     /// Rouse puts it to sleep, and so has to hear of its use.
     pub is_managed: bool,
-    pub filter_state: [Vec<u8>; 2],
+    pub filter_state: Vec<Vec<u8>>,
+}
+
+/// What a coordinator says of where an actor is.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Place {
+    pub address: String,
+    /// If not empty, a name that its certificate must have.
+    pub identity: String,
 }
 
 impl Target {
-    pub fn new(actor: &ActorId, address: String, pool_key: Option<PoolKey>, wake: u16) -> Self {
+    pub fn new(actor: &ActorId, place: Place, config: &Config, wake: u16) -> Self {
         let mut server_name = match actor.space() {
             Some(space) => [actor.name(), ".", space].concat(),
             None => actor.name().to_owned(),
         };
-        if pool_key == Some(PoolKey::ServerName) && wake > 0 {
+        if config.pool_key == Some(PoolKey::ServerName) && wake > 0 {
             server_name.extend(["~", itoa::Buffer::new().format(wake)]);
         }
-        let filter_state = [
-            wire::filter_state(ADDRESS_STATE, address.clone()),
-            wire::filter_state(POOL_STATE, server_name),
+        let Place { address, identity } = place;
+        let states = [
+            (ADDRESS_STATE, address.clone()),
+            (POOL_STATE, server_name),
+            (IDENTITY_STATE, identity),
         ];
+        let given = states.into_iter().filter(|(_, value)| !value.is_empty());
+        let filter_state = given.map(|(name, value)| wire::filter_state(name, value)).collect();
         Self { address, wake, is_managed: false, filter_state }
+    }
+
+    /// The same machine's. `address` stays, since it is what a replay tells the coordinator.
+    pub fn at_port(&self, port: u16) -> Self {
+        let mut other = self.clone();
+        if let (Some(state), Some((ip, _))) =
+            (other.filter_state.first_mut(), self.address.rsplit_once(':'))
+        {
+            *state = wire::filter_state(ADDRESS_STATE, format!("{ip}:{port}"));
+        }
+        other
     }
 }
 

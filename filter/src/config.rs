@@ -32,6 +32,9 @@ pub struct Config {
     #[serde(default)]
     pub actor_host_headers: BTreeMap<String, HostPattern>,
     #[serde(default)]
+    pub actor_id_headers: Vec<String>,
+    pub connect_port: Option<u16>,
+    #[serde(default)]
     pub log_actor: bool,
     pub max_held_bytes: Option<u64>,
     pub max_header_bytes: Option<usize>,
@@ -149,6 +152,9 @@ impl Config {
         }
         for (name, pattern) in std::mem::take(&mut self.actor_host_headers) {
             self.actor_host_headers.insert(header_name("actor_host_headers", &name)?, pattern);
+        }
+        for name in &mut self.actor_id_headers {
+            *name = header_name("actor_id_headers", name)?;
         }
         for origin in &mut self.cors_origin {
             *origin = rouse_proto::origin(origin).ok_or_else(|| {

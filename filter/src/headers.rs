@@ -58,7 +58,10 @@ impl<'a> RequestHead<'a> {
             }
             match name {
                 b":authority" => head.authority = value,
-                b":method" => head.method = value,
+                b":method" => {
+                    head.method = value;
+                    head.is_upgrade |= head.is_tunnel();
+                }
                 b"upgrade" => {
                     (head.is_upgrade, head.is_websocket) =
                         (true, value.eq_ignore_ascii_case(b"websocket"));
@@ -91,6 +94,10 @@ impl<'a> RequestHead<'a> {
         }
         self.is_poll |= name == POLL.as_bytes();
         self.rouse_headers.extend(str::from_utf8(name));
+    }
+
+    pub fn is_tunnel(&self) -> bool {
+        self.method == b"CONNECT"
     }
 
     /// Browsers say so only to HTTPS and to localhost.

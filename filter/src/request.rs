@@ -17,6 +17,8 @@ pub struct Request {
     pub grpc_deadline: Option<Millis>,
     /// `None` while it is not known.
     pub body_bytes: Option<u64>,
+    /// A CONNECT.
+    pub is_tunnel: bool,
     pub replayable: bool,
     /// How many addresses have turned it away, and the last of them.
     pub replays: u8,

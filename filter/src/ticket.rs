@@ -65,6 +65,7 @@ impl Ticket {
             form: *FORMS.get(usize::from(marked_number(FORM)?))?,
             asleep_status: Some(marked_number(ASLEEP)?).filter(|status| *status > 0),
             body_bytes: None,
+            is_tunnel: false,
         }))
     }
 

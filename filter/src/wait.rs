@@ -8,7 +8,13 @@ use rouse_proto::{
     v1::{WakeRequest, WakeResponse, wake_response::Outcome},
 };
 
-use crate::{Millis, cache, obstacles::Obstacles, refusal::Form, request::Request};
+use crate::{
+    Millis,
+    cache::{self, Place},
+    obstacles::Obstacles,
+    refusal::Form,
+    request::Request,
+};
 
 /// The pause before each replay. An address that passes the ready check and still turns the
 /// request away is one that the backend has yet to correct. Each replay adds a hop inside Envoy,
@@ -46,7 +52,7 @@ pub enum Step {
 /// An address from a coordinator.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Lent {
-    pub address: String,
+    pub place: Place,
     pub valid_until: Millis,
     pub is_managed: bool,
 }
@@ -55,7 +61,7 @@ pub struct Lent {
 #[derive(Debug, PartialEq, Eq)]
 pub enum Answer {
     Route {
-        address: String,
+        place: Place,
         valid: Millis,
         /// 0 unless the actor is managed.
         usable: Millis,
@@ -75,7 +81,7 @@ impl Answer {
         match WakeResponse::decode(bytes).ok().and_then(|response| response.outcome) {
             Some(Outcome::Route(route)) if route.address.parse::<SocketAddr>().is_ok() => {
                 Self::Route {
-                    address: route.address,
+                    place: Place { address: route.address, identity: route.identity },
                     valid: route.valid_ms,
                     usable: route.usable_ms,
                     waited: route.waited,
@@ -176,11 +182,12 @@ impl Wait {
         rng: &mut fastrand::Rng,
     ) -> Step {
         match answer {
-            Answer::Route { address, valid, usable, waited } => {
+            Answer::Route { place, valid, usable, waited } => {
                 self.request.waited |= waited;
-                let is_same = !waited && self.request.failed_address.as_ref() == Some(&address);
+                let is_same =
+                    !waited && self.request.failed_address.as_ref() == Some(&place.address);
                 self.spare_copies(is_same, now)
-                    .unwrap_or_else(|| self.on_route(address, valid, usable, now))
+                    .unwrap_or_else(|| self.on_route(place, valid, usable, now))
             }
             Answer::Refusal { reason, waited, waiting_page } => {
                 self.waiting_page = waiting_page;
@@ -213,16 +220,16 @@ impl Wait {
 
     /// Once its promise has ended, an address may be another tenant's. Once it is no longer usable,
     /// the actor may be stopping, however many answers agree.
-    fn on_route(&mut self, address: String, valid: Millis, usable: Millis, now: Millis) -> Step {
+    fn on_route(&mut self, place: Place, valid: Millis, usable: Millis, now: Millis) -> Step {
         let is_over =
             |time| time > 0 && now >= self.called.saturating_add(cache::usable_part(time));
         let is_late = is_over(valid);
-        if is_over(usable) || (is_late && self.lapsed.as_ref() != Some(&address)) {
-            self.lapsed = Some(address);
+        if is_over(usable) || (is_late && self.lapsed.as_ref() != Some(&place.address)) {
+            self.lapsed = Some(place.address);
             return self.on_time(now);
         }
         let valid_until = if is_late { 0 } else { self.called.saturating_add(valid) };
-        Step::Release { route: Lent { address, valid_until, is_managed: usable > 0 }, is_late }
+        Step::Release { route: Lent { place, valid_until, is_managed: usable > 0 }, is_late }
     }
 
     fn on_lost_call(

@@ -89,6 +89,18 @@ impl Identity {
         Arc::new(config)
     }
 
+    /// For a client that shows this certificate.
+    pub fn client_config(&self, trusted: &Authority) -> Arc<ClientConfig> {
+        let builder = ClientConfig::builder_with_provider(provider());
+        let builder = builder.with_safe_default_protocol_versions().expect("TLS versions");
+        let (chain, key) = (vec![self.certificate.der().clone()], self.key.serialize_der());
+        let builder = builder.with_root_certificates(roots(&[trusted]));
+        builder
+            .with_client_auth_cert(chain, PrivateKeyDer::Pkcs8(key.into()))
+            .expect("a key")
+            .into()
+    }
+
     pub fn server_tls(&self, client_authorities: &[&Authority]) -> Tls {
         Arc::new(Mutex::new(self.server_config(client_authorities)))
     }

@@ -82,7 +82,7 @@ impl Breaker {
     }
 }
 
-async fn connect(
+pub async fn connect(
     address: SocketAddr,
     tls: Option<Arc<ClientConfig>>,
 ) -> anyhow::Result<Either<TcpStream, TlsStream<TcpStream>>> {

@@ -10,7 +10,7 @@ use tonic::{Request, Response, Status, Streaming, client::Grpc};
 use tonic_prost::ProstCodec;
 use tower::util::BoxService;
 
-use crate::client::connect_http2;
+use crate::client::{Http2, connect_http2};
 
 type Transport =
     BoxService<http::Request<tonic::body::Body>, http::Response<Incoming>, hyper::Error>;
@@ -23,7 +23,10 @@ pub struct GrpcClient {
 
 impl GrpcClient {
     pub async fn connect(address: SocketAddr, authority: &str) -> Self {
-        let mut sender = connect_http2(address).await;
+        Self::over(connect_http2(address).await, authority)
+    }
+
+    pub fn over(mut sender: Http2, authority: &str) -> Self {
         let send = move |request: http::Request<_>| -> BoxFuture<'static, _> {
             Box::pin(sender.send_request(request.map(Body::new)))
         };

@@ -11,11 +11,12 @@ use std::{
 
 use axum::body::Body;
 use futures_util::{SinkExt, StreamExt, stream};
-use http::{HeaderMap, Request, Response};
+use http::{HeaderMap, Method, Request, Response};
 use http_body_util::BodyExt;
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use tokio::io::AsyncReadExt;
 use tokio_tungstenite::{
     WebSocketStream,
     tungstenite::{handshake::derive_accept_key, protocol::Role},
@@ -78,6 +79,8 @@ pub enum Guard {
     Rouse,
     /// 421 with `x-ate-assignment-stale`, going by `x-ate-original-host` before the authority.
     Substrate,
+    /// The same, going by exactly one `ate-target-actor`. It may host several actors.
+    SubstrateV1,
 }
 
 pub struct Host {
@@ -86,6 +89,8 @@ pub struct Host {
     acts: Acts,
     tls: Option<Tls>,
     tenant: Mutex<Option<String>>,
+    /// Beside the tenant.
+    guests: Mutex<Vec<String>>,
     turned_away: Mutex<usize>,
     is_stopping: Mutex<bool>,
     keeps_no_connection: Mutex<bool>,
@@ -94,13 +99,15 @@ pub struct Host {
 
 impl Host {
     pub fn new(address: SocketAddr, guard: Guard, acts: Acts, tls: Option<Tls>) -> Arc<Self> {
-        let (tenant, turned_away, is_stopping, keeps_no_connection, server) = Default::default();
+        let (tenant, guests, turned_away, is_stopping, keeps_no_connection, server) =
+            Default::default();
         Arc::new(Self {
             address,
             guard,
             acts,
             tls,
             tenant,
+            guests,
             turned_away,
             is_stopping,
             keeps_no_connection,
@@ -113,9 +120,28 @@ impl Host {
         self.server.lock().get_or_insert_with(|| {
             Server::start(self.address, self.tls.clone(), move |request| {
                 let host = weak.upgrade();
-                async move { host?.answer(request).await }
+                async move {
+                    match *request.method() {
+                        Method::CONNECT => respond(405, ""),
+                        _ => host?.answer(request).await,
+                    }
+                }
             })
         });
+    }
+
+    /// The same host at another port, where it takes only tunnels.
+    pub fn listen_for_tunnels(self: &Arc<Self>, port: u16) -> Server {
+        let weak = Arc::downgrade(self);
+        Server::start((self.address.ip(), port).into(), self.tls.clone(), move |request| {
+            let host = weak.upgrade();
+            async move {
+                match *request.method() {
+                    Method::CONNECT => host?.answer(request).await,
+                    _ => respond(405, ""),
+                }
+            }
+        })
     }
 
     pub async fn close(&self) {
@@ -134,6 +160,10 @@ impl Host {
         *self.tenant.lock() = actor.map(str::to_owned);
     }
 
+    pub fn add_guest(&self, actor: &str) {
+        self.guests.lock().push(actor.to_owned());
+    }
+
     pub fn tenant(&self) -> Option<String> {
         self.tenant.lock().clone()
     }
@@ -150,9 +180,9 @@ impl Host {
         if *self.is_stopping.lock() {
             return respond(500, "half stopped");
         }
-        let tenant = self.tenant();
+        let tenants: Vec<_> = self.tenant().into_iter().chain(self.guests.lock().clone()).collect();
         let is_grpc = header(request.headers(), "content-type").starts_with("application/grpc");
-        let Some(actor) = tenant.filter(|actor| self.admits(actor, &request)) else {
+        let Some(actor) = tenants.into_iter().find(|actor| self.admits(actor, &request)) else {
             return self.turn_away(request, is_grpc).await;
         };
         if let id @ [_, ..] = header(request.headers(), ACT_ID).as_bytes() {
@@ -161,6 +191,7 @@ impl Host {
         }
         let path = request.uri().path().to_owned();
         match path.split('/').skip(1).collect::<Vec<_>>()[..] {
+            _ if request.method() == Method::CONNECT => echo_tunnel(request, &actor),
             _ if is_grpc => Some(echo_grpc(request, &actor)),
             ["websocket"] => echo_websocket(request),
             ["events", count, gap] => respond(200, events(count.parse().ok()?, gap.parse().ok()?)),
@@ -182,6 +213,9 @@ impl Host {
         let original = header(request.headers(), "x-ate-original-host");
         let host = match self.guard {
             Guard::None => return true,
+            Guard::SubstrateV1 => {
+                return request.headers().get_all("ate-target-actor").iter().eq([actor]);
+            }
             Guard::Substrate if !original.is_empty() => original,
             Guard::Substrate | Guard::Rouse => authority(request),
         };
@@ -196,7 +230,7 @@ impl Host {
             let _ = request.into_body().collect().await;
         }
         let stale =
-            if self.guard == Guard::Substrate { "x-ate-assignment-stale" } else { "x-rouse-stale" };
+            if self.guard == Guard::Rouse { "x-rouse-stale" } else { "x-ate-assignment-stale" };
         Response::builder().status(421).header(stale, "true").body(Body::empty()).ok()
     }
 
@@ -242,6 +276,19 @@ fn echo_grpc(request: Request<Body>, actor: &str) -> Response<Body> {
     let ok = HeaderMap::from_iter([(http::HeaderName::from_static("grpc-status"), 0.into())]);
     let body = request.into_body().with_trailers(async { Some(Ok(ok)) });
     response.body(Body::new(body)).expect("valid headers")
+}
+
+/// Says who it is and which port was asked for, and then echoes.
+fn echo_tunnel(request: Request<Body>, actor: &str) -> Answer {
+    let greeting = format!("{actor}:{}\n", request.uri().port_u16()?);
+    tokio::spawn(async move {
+        let tunnel = TokioIo::new(hyper::upgrade::on(request).await.ok()?);
+        let (mut reader, mut writer) = tokio::io::split(tunnel);
+        tokio::io::copy(&mut AsyncReadExt::chain(greeting.as_bytes(), &mut reader), &mut writer)
+            .await
+            .ok()
+    });
+    respond(200, Body::empty())
 }
 
 fn with_headers(count: usize, size: usize) -> Answer {

@@ -14,14 +14,14 @@ use crate::{
     wait::until,
 };
 
-/// `rouse serve` in a mount namespace of its own, where this file stands in for /etc/hosts and the
+/// `rouse` in a mount namespace of its own, where this file stands in for /etc/hosts and the
 /// only name server is on loopback.
-pub fn serve_with_hosts(hosts: &str, files: &Secrets) -> Command {
+pub fn rouse_with_hosts(subcommand: &str, hosts: &str, files: &Secrets) -> Command {
     let mut command = Command::new("unshare");
     command.args(["--map-root-user", "--mount", "sh", "-c"]).env("RESOLV_MULTI", "on");
     command.arg(r#"mount --bind "$0" /etc/hosts && mount --bind "$1" /etc/resolv.conf && shift && exec "$@""#);
     command.args([files.put("hosts", hosts), files.put("resolv.conf", "nameserver 127.0.0.1\n")]);
-    command.arg(rouse("serve").get_program()).arg("serve");
+    command.arg(rouse(subcommand).get_program()).arg(subcommand);
     command
 }
 

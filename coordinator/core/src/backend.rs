@@ -1,6 +1,6 @@
 //! The platform that runs the actors.
 
-use std::{net::SocketAddr, time::Duration};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use rouse_proto::{ActorId, Reason};
@@ -53,16 +53,22 @@ pub enum SuspendError {
     Unknown(String),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Route {
     pub address: SocketAddr,
     /// For this long the address serves this actor or turns requests away unread.
     pub ttl: Duration,
     /// The actor's own.
     pub idle: Option<Idle>,
+    /// A name that the certificate at the address must have.
+    pub identity: Option<Arc<str>>,
 }
 
 impl Route {
+    pub fn new(address: SocketAddr, ttl: Duration) -> Self {
+        Self { address, ttl, idle: None, identity: None }
+    }
+
     pub fn sighting(&self) -> Sighting {
         Sighting { promise: millis(self.ttl), idle: self.idle }
     }

@@ -10,7 +10,7 @@ use crate::{
     wake::{Outcome, Trace},
 };
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub enum Event {
     /// No outcome means that the caller left first. `held` is set if it waited for a resume.
     RequestEnded {

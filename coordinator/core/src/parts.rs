@@ -82,7 +82,7 @@ impl Parts {
     ) -> ActorState {
         // Before any probe, which a half-stopped actor may hang or never pass.
         if let (Some(found), Some(idle)) = (&mut found, self.config.policy(actor).idle) {
-            found.pass = match Box::pin(self.fence.admit(actor, *found, usage, idle)).await {
+            found.pass = match Box::pin(self.fence.admit(actor, found, usage, idle)).await {
                 Admission::Granted(pass) => Some(pass),
                 Admission::LookAgain => None,
                 Admission::Stopping => return ActorState::Stopping,

@@ -63,7 +63,7 @@ pub async fn serve(
     if let Outcome::Refused { reason, .. } = outcome {
         span.record("reason", reason.name());
     }
-    *request.outcome.insert(outcome)
+    request.outcome.insert(outcome).clone()
 }
 
 /// The reply has to reach Envoy before the deadline does, or its reason is lost.
@@ -184,6 +184,7 @@ impl Request<'_> {
         let [valid, usable] = [valid, usable].map(|end| Some(end? - self.arrived));
         Break(Outcome::Route {
             address,
+            identity: found.route.identity,
             valid: valid.unwrap_or_default(),
             usable,
             waited: self.waited,
@@ -272,6 +273,9 @@ impl Drop for Request<'_> {
     // Here, so that a request whose client has left is counted too.
     fn drop(&mut self) {
         let held = (self.waited || self.passenger.is_some()).then(|| self.arrived.elapsed());
-        self.parts.outside.observer.record(Event::RequestEnded { outcome: self.outcome, held });
+        self.parts
+            .outside
+            .observer
+            .record(Event::RequestEnded { outcome: self.outcome.take(), held });
     }
 }

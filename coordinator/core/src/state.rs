@@ -21,7 +21,7 @@ pub enum ActorState {
 }
 
 /// A route, and when it was asked for: the only time known to be no later than the answer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Found {
     pub route: Route,
     pub asked: Instant,
@@ -91,12 +91,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_route_serves_later_arrivals_only_under_a_promise_and_nobody_after_it() {
         let asked = Instant::now();
-        let found = |ttl| {
-            Found::new(
-                Route { address: ([127, 0, 0, 1], 1).into(), ttl: ms(ttl), idle: None },
-                asked,
-            )
-        };
+        let found = |ttl| Found::new(Route::new(([127, 0, 0, 1], 1).into(), ms(ttl)), asked);
         tokio::time::advance(ms(500)).await;
         for (ttl, arrived, replayable, expected) in [
             (0, asked, false, true),

@@ -32,12 +32,13 @@ impl Wake {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Outcome {
     /// Both times count from the start of the call. Only a managed actor has `usable`, after which
     /// not even this request may be sent.
     Route {
         address: SocketAddr,
+        identity: Option<Arc<str>>,
         valid: Duration,
         usable: Option<Duration>,
         waited: bool,

@@ -17,7 +17,7 @@ use crate::{
     backend::{
         credentials::Credentials,
         http::HttpBackend,
-        substrate::{Api, SubstrateBackend, Workers},
+        substrate::{Api, Options, SubstrateBackend, SuspendMode},
     },
     net::{
         Dialer, FlagFile, HostPort,
@@ -80,6 +80,9 @@ pub struct BackendFlags {
     /// How long Envoy may cache a worker's address [default: 5s; always 0s for 2026-07]
     #[arg(long, env = "ROUSE_SUBSTRATE_ROUTE_TTL", value_name = "TIME", value_parser = values::duration_or_zero)]
     substrate_route_ttl: Option<Duration>,
+    /// When a suspend counts as done, on v1 [default: synchronous]
+    #[arg(long, env = "ROUSE_SUBSTRATE_SUSPEND_MODE", value_name = "MODE")]
+    substrate_suspend_mode: Option<SuspendMode>,
 }
 
 impl BackendFlags {
@@ -127,21 +130,21 @@ impl BackendFlags {
         if self.is_substrate() {
             let api = self.substrate_api.unwrap_or_default();
             ensure!(
-                self.idle.is_none(),
-                "--idle: remove it; Rouse cannot suspend actors on Substrate {api}"
+                api == Api::V1 || (self.idle.is_none() && self.substrate_suspend_mode.is_none()),
+                "--idle and --substrate-suspend-mode need --substrate-api v1; Rouse cannot suspend actors on Substrate {api}"
             );
             return Ok(Arc::new(SubstrateBackend::new(
                 peer,
                 credentials,
-                api,
-                self.workers(api)?,
+                self.substrate_options(api)?,
             )?));
         }
         ensure!(
             self.substrate_api.is_none()
                 && self.substrate_worker_port.is_none()
-                && self.substrate_route_ttl.is_none(),
-            "--substrate-api, --substrate-worker-port and --substrate-route-ttl need a substrate:// URL in --backend"
+                && self.substrate_route_ttl.is_none()
+                && self.substrate_suspend_mode.is_none(),
+            "--substrate-api, --substrate-worker-port, --substrate-route-ttl and --substrate-suspend-mode need a substrate:// URL in --backend"
         );
         Ok(Arc::new(HttpBackend::new(&url, peer, credentials, self.idle.is_some()).context(FORM)?))
     }
@@ -151,7 +154,7 @@ impl BackendFlags {
         let mut own = Self { backend: Some(url.to_string()), ..self.clone() };
         (own.substrate_api, own.substrate_worker_port, own.substrate_route_ttl) =
             (None, None, None);
-        own.backend_plaintext = false;
+        (own.backend_plaintext, own.substrate_suspend_mode) = (false, None);
         let is_foreign = self.url().is_ok_and(|usual| usual.origin() != url.origin());
         if is_foreign {
             own.backend_token_file = None;
@@ -190,7 +193,7 @@ impl BackendFlags {
         Ok(Dialer { tls: Some(Arc::new(config)), server_name: self.backend_server_name.clone() })
     }
 
-    fn workers(&self, api: Api) -> anyhow::Result<Workers> {
+    fn substrate_options(&self, api: Api) -> anyhow::Result<Options> {
         let route_ttl = match (api.workers_check_identity(), self.substrate_route_ttl) {
             (true, given) => given.unwrap_or(DEFAULT_SUBSTRATE_ROUTE_TTL),
             (false, None | Some(Duration::ZERO)) => Duration::ZERO,
@@ -198,6 +201,12 @@ impl BackendFlags {
                 "--substrate-route-ttl: remove it; {api} workers do not check which actor a request is for, so no route may be cached"
             ),
         };
-        Ok(Workers { port: self.substrate_worker_port.unwrap_or(api.worker_port()), route_ttl })
+        let worker_port = self.substrate_worker_port.unwrap_or(api.worker_port());
+        Ok(Options {
+            api,
+            worker_port,
+            route_ttl,
+            suspend_mode: self.substrate_suspend_mode.unwrap_or_default(),
+        })
     }
 }

@@ -15,7 +15,7 @@ use super::{coordinator_client::CoordinatorTls, values};
 use crate::{
     backend::substrate::Api,
     envoy::{
-        Admin, ClientTls, Gateway, SUBSTRATE_HOSTS,
+        Admin, ClientTls, Connect, Gateway, ListenerTls, SUBSTRATE_ACTOR_HEADER, SUBSTRATE_HOSTS,
         module::{self, Module},
         secrets::SecretFiles,
     },
@@ -25,6 +25,7 @@ use crate::{
 const DEFAULT_HOLD: Duration = Duration::from_secs(15);
 /// Outlasts the 30 s lock that a crashed ateapi leaves behind.
 const SUBSTRATE_HOLD: Duration = Duration::from_secs(40);
+const SUBSTRATE_CONNECT_PORT: u16 = 8443;
 const SUBSTRATE_WORKER_URIS: &str = "spiffe://cluster.local/";
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -49,6 +50,9 @@ pub struct Flags {
     /// Envoy's admin interface; also unix:PATH
     #[arg(long, value_name = "IP:PORT", default_value = "127.0.0.1:9901", value_parser = admin)]
     pub admin: Admin,
+    /// Serve the admin interface's /ready and /stats/prometheus here, and nothing else of it
+    #[arg(long, value_name = "IP:PORT", value_parser = values::listen_address)]
+    metrics_listen: Option<SocketAddr>,
     /// How a host names its actor; {space} is optional [default: {name}.{space}.localhost]
     #[arg(long, value_name = "PATTERN")]
     host_pattern: Option<HostPattern>,
@@ -103,6 +107,12 @@ pub struct Flags {
     /// The version that ateapi runs [default: 2026-08]
     #[arg(long, value_name = "VERSION", requires = "preset")]
     substrate_api: Option<Api>,
+    /// Where clients connect to open a tunnel to any port of an actor, on v1
+    #[arg(long, value_name = "IP:PORT", value_parser = values::listen_address)]
+    connect_listen: Option<SocketAddr>,
+    /// Where workers take those tunnels [default: 8443]
+    #[arg(long, value_name = "PORT", requires = "connect_listen", value_parser = clap::value_parser!(u16).range(1..))]
+    substrate_connect_port: Option<u16>,
     /// Do not open the module and certificates, because they exist only where Envoy runs
     #[arg(long)]
     skip_file_checks: bool,
@@ -116,6 +126,12 @@ pub struct Flags {
     /// Its key [default: in the certificate's file]
     #[arg(long, value_name = "FILE", requires = "tls_cert", help_heading = "TLS")]
     tls_key: Option<PathBuf>,
+    /// Admit only clients with a certificate from this CA
+    #[arg(long, value_name = "FILE", requires = "tls_cert", help_heading = "TLS")]
+    tls_client_ca: Option<PathBuf>,
+    /// Of those, only clients whose certificate has this URI; repeatable
+    #[arg(long, value_name = "URI", requires = "tls_client_ca", help_heading = "TLS", value_parser = client_uri)]
+    tls_client_uri: Vec<String>,
     /// Use TLS to actors, and trust these CA certificates
     #[arg(long, value_name = "FILE", help_heading = "TLS")]
     upstream_ca: Option<PathBuf>,
@@ -143,14 +159,21 @@ impl Flags {
             "--hold is above --max-hold ({:?}); lower it, or raise --max-hold",
             self.max_hold
         );
-        if let Admin::Port(admin) = self.admin {
-            let ips = [self.listen.ip(), admin.ip()];
-            let share_ip = ips[0] == ips[1] || ips.iter().any(IpAddr::is_unspecified);
-            ensure!(
-                !share_ip || self.listen.port() != admin.port() || self.listen.port() == 0,
-                "--listen and --admin need different ports"
-            );
+        let listeners = self.listeners();
+        for (at, (flag, address)) in listeners.iter().enumerate() {
+            let clashes = |(_, other): &&(&str, SocketAddr)| {
+                let ips = [address.ip(), other.ip()];
+                let share_ip = ips[0] == ips[1] || ips.iter().any(IpAddr::is_unspecified);
+                share_ip && address.port() == other.port() && address.port() > 0
+            };
+            if let Some((other, _)) = listeners[..at].iter().find(clashes) {
+                bail!("{other} and {flag} need different ports");
+            }
         }
+        ensure!(
+            self.connect_listen.is_none() || self.substrate_api == Some(Api::V1),
+            "--connect-listen needs --preset substrate --substrate-api v1"
+        );
         let has_space = |pattern: &HostPattern| pattern.to_string().contains("{space}");
         ensure!(
             self.preset.is_none() || self.host_pattern.as_ref().is_none_or(has_space),
@@ -167,26 +190,30 @@ impl Flags {
             None => (HostPattern::DEFAULT, DEFAULT_HOLD),
         };
         let hold = self.hold.unwrap_or(default_hold.min(self.max_hold));
-        let host_pattern = self.host_pattern.clone().map_or_else(|| default_hosts.parse(), Ok)?;
+        // Its clients name the actor by a header, and the host is the actor's own business.
+        let is_v1 = substrate == Some(Api::V1);
+        let host_pattern =
+            self.host_pattern.clone().or(default_hosts.parse().ok().filter(|_| !is_v1));
         let secrets = SecretFiles { folder: self.sds_dir.clone(), check: !self.skip_file_checks };
-        let identity = Identity::given(
-            FlagFile::given("--tls-cert", self.tls_cert.as_ref()),
-            FlagFile::given("--tls-key", self.tls_key.as_ref()),
-        );
         let mut coordinators = self.coordinator.clone();
         coordinators.sort_unstable();
         coordinators.dedup();
         let gateway = Gateway {
             wasm: self.module()?,
             hosts: self.hosts()?,
-            listener_identity: identity.map(|identity| secrets.identity(&identity)).transpose()?,
+            listener_tls: self.listener_tls(&secrets)?,
             actor_tls: self.actor_tls(substrate, &secrets)?,
             coordinator_tls: self.tls_to_coordinators(&secrets)?,
             listen: self.listen,
             admin: self.admin,
+            metrics_listen: self.metrics_listen,
             coordinators,
             host_pattern,
-            actor_header: self.actor_header,
+            actor_header: self.actor_header.or(is_v1.then(|| SUBSTRATE_ACTOR_HEADER.into())),
+            connect: self.connect_listen.map(|listen| Connect {
+                listen,
+                worker_port: self.substrate_connect_port.unwrap_or(SUBSTRATE_CONNECT_PORT),
+            }),
             hold,
             max_hold: self.max_hold,
             no_wake_paths: self.no_wake_path,
@@ -232,6 +259,32 @@ impl Flags {
             );
         }
         Ok(hosts)
+    }
+
+    fn listener_tls(&self, secrets: &SecretFiles) -> anyhow::Result<Option<ListenerTls>> {
+        let identity = Identity::given(
+            FlagFile::given("--tls-cert", self.tls_cert.as_ref()),
+            FlagFile::given("--tls-key", self.tls_key.as_ref()),
+        );
+        let Some(identity) = identity else { return Ok(None) };
+        let client_ca = FlagFile::given("--tls-client-ca", self.tls_client_ca.as_ref());
+        let matcher = |uri| json!({"san_type": "URI", "matcher": {"exact": uri}});
+        Ok(Some(ListenerTls {
+            identity: secrets.identity(&identity)?,
+            client_ca: client_ca.map(|ca| secrets.ca(&ca)).transpose()?,
+            client_names: self.tls_client_uri.iter().map(matcher).collect(),
+        }))
+    }
+
+    /// With the flag that names each.
+    fn listeners(&self) -> Vec<(&'static str, SocketAddr)> {
+        let mut all = vec![("--listen", self.listen)];
+        if let Admin::Port(admin) = self.admin {
+            all.push(("--admin", admin));
+        }
+        all.extend(self.metrics_listen.map(|address| ("--metrics-listen", address)));
+        all.extend(self.connect_listen.map(|address| ("--connect-listen", address)));
+        all
     }
 
     fn actor_tls(
@@ -293,6 +346,13 @@ fn admin(text: &str) -> Result<Admin, String> {
         Some(path) => Ok(Admin::Socket(path.into())),
         None => values::listen_address(text).map(Admin::Port),
     }
+}
+
+fn client_uri(text: &str) -> Result<String, &'static str> {
+    let is_one = url::Url::parse(text).is_ok() && !text.contains([',', ' ', '*']);
+    is_one
+        .then(|| text.into())
+        .ok_or("write one whole URI, like spiffe://cluster.local/ns/demo/sa/client")
 }
 
 fn origin(text: &str) -> Result<String, &'static str> {

@@ -87,7 +87,7 @@ impl BackendExam {
         let fix =
             "the lookup gave another address or none; record the actor before /resume answers";
         report.check("a lookup then finds it", found.and_then(|route| stays(route, fix)));
-        report.check("it passes the ready check", self.await_ready(actor, first).await);
+        report.check("it passes the ready check", self.await_ready(actor, &first).await);
 
         let fix = "a second call gave another address; answer with the running actor's";
         report.check(
@@ -120,7 +120,7 @@ impl BackendExam {
             .map_err(advice)
     }
 
-    async fn await_ready(&self, actor: &ActorId, route: Route) -> Result<(), String> {
+    async fn await_ready(&self, actor: &ActorId, route: &Route) -> Result<(), String> {
         let give_up = Instant::now() + READY_PATIENCE;
         while let Err(cause) = self
             .prober
@@ -139,6 +139,10 @@ impl BackendExam {
 }
 
 pub(super) fn advice(failure: Failure) -> String {
+    // Then it has its own.
+    if failure.cause.contains("--substrate-api") || failure.cause.starts_with("Rouse may not") {
+        return failure.to_string();
+    }
     let fix = match failure.reason() {
         Reason::ActorNotFound => "Name an actor that exists, and check the path in --backend",
         Reason::ActorDenied => {

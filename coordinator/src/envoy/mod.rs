@@ -15,6 +15,7 @@ use crate::{backend::substrate::Api, descriptors::Descriptors, net::HostPort};
 const TEMPLATE: &str = include_str!("../../../envoy/bootstrap.yaml.j2");
 
 pub const SUBSTRATE_HOSTS: &str = "{name}.{space}.actors.resources.substrate.ate.dev";
+pub const SUBSTRATE_ACTOR_HEADER: &str = "ate-target-actor";
 
 const REPLAY_BUFFER_BYTES: u64 = 1 << 20;
 /// Their product stays under HTTP/2's largest window.
@@ -32,8 +33,9 @@ pub struct Gateway {
     pub wasm: module::Module,
     pub listen: SocketAddr,
     pub admin: Admin,
+    pub metrics_listen: Option<SocketAddr>,
     pub coordinators: Vec<HostPort>,
-    pub host_pattern: HostPattern,
+    pub host_pattern: Option<HostPattern>,
     pub actor_header: Option<String>,
     pub hosts: BTreeMap<String, ActorId>,
     pub hold: Duration,
@@ -50,8 +52,9 @@ pub struct Gateway {
     pub actor_keep_alive: Duration,
     pub access_log: Option<PathBuf>,
     pub substrate: Option<Api>,
-    /// The paths here and in `ClientTls` are of files written by `secrets`.
-    pub listener_identity: Option<PathBuf>,
+    pub connect: Option<Connect>,
+    /// The paths in these are of files written by `secrets`.
+    pub listener_tls: Option<ListenerTls>,
     pub actor_tls: Option<ClientTls>,
     pub coordinator_tls: Option<ClientTls>,
 }
@@ -61,6 +64,21 @@ pub struct Gateway {
 pub enum Admin {
     Port(SocketAddr),
     Socket(PathBuf),
+}
+
+#[derive(Clone, Copy)]
+pub struct Connect {
+    pub listen: SocketAddr,
+    /// Where workers take tunnels.
+    pub worker_port: u16,
+}
+
+#[derive(Serialize)]
+pub struct ListenerTls {
+    pub identity: PathBuf,
+    /// With it, every client must show a certificate.
+    pub client_ca: Option<PathBuf>,
+    pub client_names: Vec<Value>,
 }
 
 #[derive(Serialize)]
@@ -87,6 +105,7 @@ impl Gateway {
                 Admin::Port(address) => socket(&(*address).into()),
                 Admin::Socket(path) => json!({"path": path}),
             },
+            "metrics_listen": self.metrics_listen.map(|address| socket(&address.into())),
             "coordinators": self.coordinators.iter().map(socket).collect::<Vec<_>>(),
             "coordinators_by_name": self.coordinators.iter().any(is_name),
             "outer_filter": self.filter_config("outer")?,
@@ -103,10 +122,11 @@ impl Gateway {
             "reasons": Reason::ALL.iter().map(|reason| (reason.name(), local_reply(*reason))).collect::<BTreeMap<_, _>>(),
             "access_log": self.access_log,
             "stale_headers": STALE_HEADERS,
-            "protocols": if self.substrate.is_some() { &["http1"][..] } else { &["http1", "http2"] },
+            "protocols": if self.substrate.is_some_and(|api| api != Api::V1) { &["http1"][..] } else { &["http1", "http2"] },
             "removed_headers": self.removed_headers(),
             "reuse_connections": self.addresses_can_be_trusted(),
-            "listener_identity": self.listener_identity,
+            "listener_tls": self.listener_tls,
+            "connect_listen": self.connect.map(|connect| socket(&connect.listen.into())),
             "actor_tls": self.actor_tls,
             "coordinator_tls": self.coordinator_tls,
         });
@@ -144,8 +164,15 @@ impl Gateway {
             "pool_key": if self.actor_tls.is_some() { "filter_state" } else { "server_name" },
             "replay": {"listener": listener, "buffer_bytes": REPLAY_BUFFER_BYTES, "cached_routes": cached_routes},
         });
-        if self.substrate.is_some() {
+        if self.substrate.is_some_and(|api| api != Api::V1) {
             config["actor_host_headers"] = json!({"x-ate-original-host": SUBSTRATE_HOSTS});
+        }
+        // The last releases before v1 answer like 2026-08, and their workers already go by this.
+        if self.substrate.is_some_and(Api::workers_check_identity) {
+            config["actor_id_headers"] = json!([SUBSTRATE_ACTOR_HEADER]);
+        }
+        if let Some(connect) = self.connect {
+            config["connect_port"] = json!(connect.worker_port);
         }
         if !self.cors_origins.is_empty() {
             config["cors_origin"] = json!(self.cors_origins);

@@ -43,7 +43,7 @@ impl Fleet {
     pub(super) fn route_to(&self, program: &Program) -> Option<Route> {
         let Phase::Running(address) = program.phase() else { return None };
         let has_limit = self.spec(&program.actor).is_some_and(|spec| spec.group.is_some());
-        Some(Route { address, ttl: if has_limit { CROWDED_PROMISE } else { PROMISE }, idle: None })
+        Some(Route::new(address, if has_limit { CROWDED_PROMISE } else { PROMISE }))
     }
 
     pub(super) async fn start_program(

@@ -71,12 +71,13 @@ impl coordinator_server::Coordinator for Service {
             Err(reason) => Outcome::Refused { reason, waited: false },
         };
         let outcome = match outcome {
-            Outcome::Route { address, valid, usable, waited } => {
+            Outcome::Route { address, identity, valid, usable, waited } => {
                 wake_response::Outcome::Route(Route {
                     address: address.to_string(),
                     valid_ms: valid.as_millis() as u64,
                     usable_ms: usable.map_or(0, |time| (time.as_millis() as u64).max(1)),
                     waited,
+                    identity: identity.as_deref().unwrap_or_default().into(),
                 })
             }
             Outcome::Refused { reason, waited } => {

@@ -8,7 +8,8 @@ const NONE: [&str; 0] = [];
 fn with_a_request(usable_ms: u64, headers: &[(&str, &str)]) -> (Envoy, u32) {
     let mut envoy = Envoy::with(json!({"replay": {"listener": "outer"}, "no_wake_paths": ["/up"]}));
     let id = envoy.request(headers);
-    let route = Route { address: "10.0.0.1:80".into(), valid_ms: 60_000, waited: false, usable_ms };
+    let route =
+        Route { address: "10.0.0.1:80".into(), valid_ms: 60_000, usable_ms, ..Route::default() };
     envoy.answer(Some(Outcome::Route(route)));
     (envoy, id)
 }

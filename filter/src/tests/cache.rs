@@ -10,7 +10,8 @@ fn actor(number: u8) -> ActorId {
 }
 
 fn put(cache: &mut RouteCache, number: u8, address: &str, valid_until: Millis, now: Millis) {
-    let target = Rc::new(Target::new(&actor(number), address.into(), None, 0));
+    let target =
+        Rc::new(Target::new(&actor(number), place(address), &parse_config(json!({})).unwrap(), 0));
     cache.put(&actor(number), target, valid_until, now, &mut fastrand::Rng::with_seed(now));
 }
 
@@ -41,7 +42,9 @@ fn a_failure_at_an_old_address_leaves_the_new_route_alone() {
 #[case]
 fn actors_at_one_address_get_different_pools() {
     let pool = |id: &str| {
-        Target::new(&id.parse().unwrap(), "same".into(), None, 0).filter_state[1].clone()
+        Target::new(&id.parse().unwrap(), place("same"), &parse_config(json!({})).unwrap(), 0)
+            .filter_state[1]
+            .clone()
     };
     assert!(pool("a/b") != pool("b/a") && pool("a/b") != pool("b") && pool("a/b") != pool("b-a"));
 }

@@ -22,6 +22,7 @@ use serde_json::{Value, json};
 use crate::{
     Millis,
     admit::{Admission, Arrival, readmit},
+    cache::Place,
     config::Config,
     directory::Entry,
     headers::RequestHead,
@@ -81,6 +82,10 @@ fn served(admission: Admission) -> Request {
         Admission::Serve(request) => request,
         other => panic!("{other:?}"),
     }
+}
+
+fn place(address: &str) -> Place {
+    Place { address: address.into(), ..Place::default() }
 }
 
 fn request_holding(hold: Millis) -> Request {

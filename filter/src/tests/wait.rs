@@ -15,7 +15,7 @@ fn decode(outcome: Outcome) -> Answer {
 }
 
 fn lent(address: &str, valid_until: Millis) -> Lent {
-    Lent { address: address.into(), valid_until, is_managed: false }
+    Lent { place: place(address), valid_until, is_managed: false }
 }
 
 #[case]
@@ -23,7 +23,7 @@ fn a_managed_route_that_comes_too_late_is_never_used() {
     let (mut wait, rng) =
         (Wait::start(request_holding(9000), NOW).0, &mut fastrand::Rng::with_seed(0));
     for (now, timeout) in [(3000, 6000), (6000, 3000)] {
-        let route = Answer::Route { address: "a".into(), valid: 0, usable: 2000, waited: false };
+        let route = Answer::Route { place: place("a"), valid: 0, usable: 2000, waited: false };
         let step = wait.on_answer(route, NOW + now, &mut Obstacles::default(), rng);
         assert_eq!(step, Step::Call { timeout });
     }
@@ -64,7 +64,7 @@ fn the_first_lost_call_is_sent_again_at_once_and_the_promise_counts_from_then() 
         Step::Call { timeout: 1500 }
     );
 
-    let route = Answer::Route { address: "a".into(), valid: 300, usable: 0, waited: false };
+    let route = Answer::Route { place: place("a"), valid: 300, usable: 0, waited: false };
     let release = Step::Release { route: lent("a", NOW + 800), is_late: false };
     assert_eq!(wait.on_answer(route, NOW + 700, &mut Obstacles::default(), rng), release);
 }
@@ -74,7 +74,7 @@ fn a_route_that_outlived_its_promise_is_used_only_if_the_next_agrees() {
     let (mut wait, rng) =
         (Wait::start(request_holding(5000), NOW).0, &mut fastrand::Rng::with_seed(0));
     let route = |address: &str| Answer::Route {
-        address: address.into(),
+        place: place(address),
         valid: 500,
         usable: 0,
         waited: false,

@@ -18,7 +18,7 @@ fn caching(mut keys: Value) -> Envoy {
 }
 
 fn route(address: &str, valid_ms: u64, waited: bool) -> Option<Outcome> {
-    Some(Outcome::Route(Route { address: address.into(), valid_ms, waited, usable_ms: 0 }))
+    Some(Outcome::Route(Route { address: address.into(), valid_ms, waited, ..Route::default() }))
 }
 
 fn refusal(reason: &str) -> Option<Outcome> {

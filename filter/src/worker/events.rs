@@ -37,9 +37,9 @@ impl<H: Host> Worker<H> {
             // Refreshes may overlap, and be answered in any order.
             Caller::Refresh { actor, called } if self.has_learned_since(&actor, called) => {}
             Caller::Refresh { actor, called } => match Answer::decode(body) {
-                Answer::Route { address, valid, usable, .. } => {
+                Answer::Route { place, valid, usable, .. } => {
                     let (valid_until, is_managed) = (called.saturating_add(valid), usable > 0);
-                    self.learn(&actor, Lent { address, valid_until, is_managed }, now);
+                    self.learn(&actor, Lent { place, valid_until, is_managed }, now);
                 }
                 Answer::Refusal { reason, .. }
                     if !reason.is_transient() && reason != Reason::TooManyWaiters =>

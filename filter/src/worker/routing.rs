@@ -54,15 +54,13 @@ impl<H: Host> Worker<H> {
     pub(super) fn learn(
         &mut self,
         actor: &ActorId,
-        Lent { address, valid_until, is_managed }: Lent,
+        Lent { place, valid_until, is_managed }: Lent,
         now: Millis,
     ) -> Rc<Target> {
         let shared = &mut *self.shared.borrow_mut();
         let wake = shared.wakes.number(actor);
-        let target = Rc::new(Target {
-            is_managed,
-            ..Target::new(actor, address, self.config.pool_key, wake)
-        });
+        let target =
+            Rc::new(Target { is_managed, ..Target::new(actor, place, &self.config, wake) });
         if let Some(cache) = &mut shared.cache {
             cache.put(actor, target.clone(), valid_until, now, &mut self.rng);
         }
@@ -96,6 +94,9 @@ impl<H: Host> Worker<H> {
             let host = pattern.host(&request.actor).ok_or(Reason::InvalidActor)?;
             self.host.set_request_header(name, &host);
         }
+        for name in &self.config.actor_id_headers {
+            self.host.set_request_header(name, request.actor.as_str());
+        }
         if self.config.routing == Routing::Existing {
             return Ok(());
         }
@@ -103,7 +104,9 @@ impl<H: Host> Worker<H> {
         if self.config.pool_key == Some(PoolKey::FilterState) && target.wake > 0 {
             self.host.set_state("rouse.wake", itoa::Buffer::new().format(target.wake));
         }
-        if !self.host.set_upstream(target) {
+        let port = self.config.connect_port.filter(|_| request.is_tunnel);
+        if !self.host.set_upstream(port.map(|port| target.at_port(port)).as_ref().unwrap_or(target))
+        {
             self.warn(|_| "rouse cannot set the upstream address; use Envoy 1.37 or later".into());
             return Err(Reason::StaleRoute);
         }

@@ -151,7 +151,7 @@ impl Backend for SimulatedBackend {
                 sleep(ms(10)).await;
             }
             let route = this.platform.start(&actor);
-            this.send_back(&actor, started, Some(route)).await;
+            this.send_back(&actor, started, Some(route.clone())).await;
             Ok(route)
         });
         if self.suffers(FaultKind::HangingResumes) {

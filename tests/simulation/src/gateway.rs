@@ -101,7 +101,13 @@ impl Gateway {
     fn cached(&self, actor: &ActorId) -> Option<Outcome> {
         let (address, until) = *self.cache.lock().get(actor)?;
         let valid = until - Instant::now();
-        (!valid.is_zero()).then_some(Outcome::Route { address, valid, usable: None, waited: false })
+        (!valid.is_zero()).then_some(Outcome::Route {
+            address,
+            identity: None,
+            valid,
+            usable: None,
+            waited: false,
+        })
     }
 
     pub async fn call(
@@ -139,7 +145,7 @@ impl Gateway {
             span: started..=world.now(),
             deadline: (deadline - world.started).as_millis() as Time,
             client_left: leaves <= deadline,
-            outcome,
+            outcome: outcome.clone(),
         });
         // A replica that was frozen got the call long after it was sent.
         outcome.filter(|outcome| match outcome {

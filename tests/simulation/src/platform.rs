@@ -29,7 +29,7 @@ impl Platform {
         let history = self.world.history();
         let run = history.runs.iter().find(|run| run.actor == *actor && run.is_going_on());
         let ttl = ms(self.world.limits.route_ttl);
-        run.map(|run| Route { address: run.address, ttl, idle: None })
+        run.map(|run| Route::new(run.address, ttl))
     }
 
     pub fn look_up(&self, actor: &ActorId) -> Option<Route> {
@@ -91,7 +91,7 @@ impl Platform {
             let freed = runs.iter().filter(|run| is_over(run)).map(|run| run.address).find(is_free);
             let address = freed.unwrap_or(([127, 0, 0, 1], 1 + runs.len() as u16).into());
             runs.push(Run { actor: actor.clone(), address, span: now..=Time::MAX });
-            Route { address, ttl: ms(ttl), idle: None }
+            Route::new(address, ms(ttl))
         })
     }
 

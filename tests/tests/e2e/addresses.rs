@@ -9,7 +9,7 @@ use rouse_tests::{
     platform::{Platform, Reply},
     ports::Port,
     process::run,
-    replica::{Replica, serve_with_hosts},
+    replica::{Replica, rouse_with_hosts},
     stack::{Stack, envoy_for},
 };
 use serde_json::json;
@@ -36,8 +36,11 @@ async fn of_a_names_addresses_the_one_that_listens_is_used() {
     let (platform, files) = (Platform::start(), Secrets::default());
     let hosts =
         "127.0.0.3 many.test\n127.0.0.2 many.test\n127.0.0.1 many.test\n127.0.0.4 many.test\n";
-    let replicas =
-        [Replica::start_as(serve_with_hosts(hosts, &files), &["--backend", &platform.url()]).await];
+    let replicas = [Replica::start_as(
+        rouse_with_hosts("serve", hosts, &files),
+        &["--backend", &platform.url()],
+    )
+    .await];
     let envoy = envoy_for(&replicas, &[]).await;
     for last_byte in 1..=4 {
         let (actor, port) = (format!("demo/n{last_byte}"), Port::free());
@@ -59,7 +62,7 @@ async fn names_that_hang_take_one_thread_each_and_cost_no_other_actor() {
     let mut make_pipe = Command::new("mkfifo");
     make_pipe.arg(&pipe);
     assert!(run(make_pipe).await.succeeded);
-    let mut serve = serve_with_hosts("127.0.0.1 healthy.test\n", &files);
+    let mut serve = rouse_with_hosts("serve", "127.0.0.1 healthy.test\n", &files);
     serve.env("HOSTALIASES", pipe);
     let replicas = [Replica::start_as(serve, &["--backend", &platform.url()]).await];
     let (envoy, pid) = (envoy_for(&replicas, &[]).await, replicas[0].process.pid());

@@ -26,6 +26,18 @@ async fn every_config_is_valid_with_no_warning() {
         .concat(),
         &[&["--preset=substrate"], &upstream[..]].concat(),
         &["--preset=substrate", "--substrate-api=2026-07"],
+        &[
+            &[
+                "--preset=substrate",
+                "--substrate-api=v1",
+                "--connect-listen=127.0.0.1:1",
+                "--metrics-listen=127.0.0.1:2",
+            ],
+            &["--tls-cert", &own, "--tls-client-ca", &ca, "--tls-client-uri=spiffe://a/b"][..],
+            &upstream,
+        ]
+        .concat(),
+        &["--directory", "--waiting-page", "--cors-origin=*"],
     ] {
         configs.push((format!("{flags:?}"), Bootstrap::generate(&[], flags).await));
     }

@@ -31,6 +31,7 @@ mod stale_routes;
 mod status;
 mod store_faults;
 mod substrate;
+mod substrate_v1;
 mod substrate_wire;
 mod tls;
 mod tracing;

@@ -1,4 +1,4 @@
-//! Rouse in place of Substrate's router. Each test runs on both versions of the API.
+//! Rouse in place of Substrate's router. Each test runs on every version of the API.
 
 use std::{process::Command, sync::Arc, time::Duration};
 
@@ -9,7 +9,8 @@ use rouse_tests::{
     certs::{Authority, SERVICE_NAME, Secrets},
     client::{Call, assert_all_served, host_of},
     envoy::Envoy,
-    replica::{Replica, serve_with_hosts},
+    process::{Finished, run},
+    replica::{Replica, rouse_with_hosts},
     server::Tls,
     stack::envoy_for,
     valkey::Valkey,
@@ -24,41 +25,45 @@ const DOMAIN: &str = "actors.resources.substrate.ate.dev";
 /// A tenth of the real one.
 const LOCK_TTL: Duration = ms(3000);
 
-struct Cluster {
-    envoy: Envoy,
-    replicas: Vec<Replica>,
-    ateapi: Arc<Ateapi>,
-    authority: Authority,
+pub struct Cluster {
+    pub envoy: Envoy,
+    pub replicas: Vec<Replica>,
+    pub ateapi: Arc<Ateapi>,
+    pub authority: Authority,
     ateapi_tls: Tls,
-    worker_tls: Tls,
-    secrets: Secrets,
+    pub worker_tls: Tls,
+    pub secrets: Secrets,
+    /// Those of `rouse serve`.
+    flags: Vec<String>,
+    api: Api,
     _valkey: Valkey,
 }
 
 /// One name leads to every `ateapi`.
-fn serve_with_service_name(secrets: &Secrets) -> Command {
+fn with_service_name(command: &str, secrets: &Secrets) -> Command {
     let hosts: String =
         (0..REPLICAS).map(|n| format!("{} {SERVICE_NAME}\n", replica_ip(n))).collect();
-    serve_with_hosts(&hosts, secrets)
+    rouse_with_hosts(command, &hosts, secrets)
 }
 
 impl Cluster {
-    async fn start(api: Api, workers: u8) -> Self {
-        Self::start_configured_for(api, api, workers).await
+    pub async fn start(api: Api, workers: u8) -> Self {
+        Self::start_with(api, api, workers, &[]).await
     }
 
-    async fn start_configured_for(api: Api, configured: Api, workers: u8) -> Self {
+    pub async fn start_with(api: Api, configured: Api, workers: u8, serve: &[&str]) -> Self {
         let (authority, secrets) = (Authority::default(), Secrets::default());
         let tls = || authority.issue().server_tls(&[&authority]);
         let (ateapi_tls, worker_tls) = (tls(), tls());
         let ateapi = Ateapi::start(api, workers, LOCK_TTL, ateapi_tls.clone(), worker_tls.clone());
         ateapi.store().tokens = vec!["first".into()];
+        ateapi.store().is_global_viewer = true;
         [A, B, C].iter().for_each(|actor| ateapi.actor(actor, |_| ()));
 
         let ca = secrets.put("ca", &authority.pem());
         let bundle = secrets.put("bundle", &authority.issue().bundle());
         let (valkey, version) = (Valkey::start(&[]).await, format!("--substrate-api={configured}"));
-        let flags = [
+        let mut flags = vec![
             format!("--backend=substrate://{SERVICE_NAME}:{}", ateapi.port.number()),
             format!("--backend-ca={ca}"),
             format!("--backend-cert={bundle}"),
@@ -67,21 +72,41 @@ impl Cluster {
             format!("--valkey={}", valkey.url()),
             version.clone(),
         ];
+        flags.extend(serve.iter().map(|flag| flag.to_string()));
         let mut replicas = Vec::new();
         for _ in 0..2 {
-            replicas.push(Replica::start_as(serve_with_service_name(&secrets), &flags).await);
+            replicas.push(Replica::start_as(with_service_name("serve", &secrets), &flags).await);
         }
-        let mut flags = vec!["--preset=substrate", &version, "--actor-header=x-actor"];
+        let mut gateway = vec!["--preset=substrate", &version];
+        gateway.extend((configured != Api::V1).then_some("--actor-header=x-actor"));
         if configured.workers_check_identity() {
-            flags.extend(["--upstream-ca", &ca, "--upstream-cert", &bundle]);
+            gateway.extend(["--upstream-ca", &ca, "--upstream-cert", &bundle]);
         }
-        let envoy = envoy_for(&replicas, &flags).await;
-        let _valkey = valkey;
-        Self { envoy, replicas, ateapi, authority, ateapi_tls, worker_tls, secrets, _valkey }
+        let envoy = envoy_for(&replicas, &gateway).await;
+        let (api, _valkey) = (configured, valkey);
+        Self {
+            envoy,
+            replicas,
+            ateapi,
+            authority,
+            ateapi_tls,
+            worker_tls,
+            secrets,
+            flags,
+            api,
+            _valkey,
+        }
     }
 
-    fn get(&self, actor: &str) -> Call {
-        self.envoy.get_host(&host_of(actor, DOMAIN))
+    pub fn get(&self, actor: &str) -> Call {
+        let call = self.envoy.get_host(&host_of(actor, DOMAIN));
+        if self.api == Api::V1 { call.header("ate-target-actor", actor) } else { call }
+    }
+
+    pub async fn doctor(&self, flags: &[&str]) -> Finished {
+        let mut doctor = with_service_name("doctor", &self.secrets);
+        doctor.args(&self.flags).args(flags);
+        run(doctor).await
     }
 
     async fn until_resume_calls(&self, actor: &str, count: usize) {
@@ -89,7 +114,7 @@ impl Cluster {
         until("ResumeActor is called", calls).await;
     }
 
-    async fn logs(&self, word: &str) {
+    pub async fn logs(&self, word: &str) {
         let has = |replica: &Replica| replica.process.log().contains(word);
         until(&format!("a replica logs {word}"), async || self.replicas.iter().any(has)).await;
     }
@@ -102,7 +127,7 @@ impl Cluster {
     }
 }
 
-macro_rules! on_both_versions {
+macro_rules! on_every_version {
     ($($name:ident),* $(,)?) => {$(
         mod $name {
             #[tokio::test]
@@ -114,11 +139,16 @@ macro_rules! on_both_versions {
             async fn v2026_08() {
                 super::$name(super::Api::V2026_08).await;
             }
+
+            #[tokio::test]
+            async fn v1() {
+                super::$name(super::Api::V1).await;
+            }
         }
     )*};
 }
 
-on_both_versions!(
+on_every_version!(
     requests_outlast_the_lock_of_a_crashed_ateapi,
     a_running_actor_is_served_while_its_lock_is_stuck,
     replicas_restart_and_close_connections_under_load,
@@ -219,11 +249,12 @@ async fn states_and_errors_get_their_reasons(api: Api) {
     let cluster = Cluster::start(api, 1).await;
     cluster.get("demo/unknown").send().await.assert_refused(Reason::ActorNotFound);
     let bad_snapshot = if api == Api::V2026_07 { Reason::NoCapacity } else { Reason::ActorFailed };
+    let denied = if api == Api::V1 { Reason::BackendUnavailable } else { Reason::ActorDenied };
     let cases = [
         (State::Crashed, None, Reason::ActorFailed),
         (State::Suspending, None, Reason::ActorLocked),
         (State::Suspended, Some(Code::FailedPrecondition), bad_snapshot),
-        (State::Suspended, Some(Code::PermissionDenied), Reason::ActorDenied),
+        (State::Suspended, Some(Code::PermissionDenied), denied),
         (State::Suspended, Some(Code::Internal), Reason::BackendUnavailable),
         (State::Suspended, Some(Code::DeadlineExceeded), Reason::BackendUnavailable),
         (State::Suspended, Some(Code::InvalidArgument), Reason::ActorFailed),
@@ -247,6 +278,10 @@ async fn a_worker_that_changes_tenant_gets_no_request_for_the_old_one(api: Api) 
     let cluster = Cluster::start(api, 2).await;
     let victim = "other/tenant";
     cluster.ateapi.actor(victim, |_| ());
+    let named = || match api {
+        Api::V1 => cluster.envoy.get_host(&host_of(victim, DOMAIN)).header("ate-target-actor", A),
+        _ => cluster.get(victim).header("x-actor", A).header("ate-target-actor", victim),
+    };
     let calls = [
         cluster.get(A),
         cluster.get(A).header("x-ate-original-host", host_of(victim, DOMAIN)),
@@ -254,8 +289,8 @@ async fn a_worker_that_changes_tenant_gets_no_request_for_the_old_one(api: Api) 
             .get(A)
             .header("x-ate-original-host", "")
             .header("connection", "x-ate-original-host"),
-        cluster.get(victim).header("x-actor", A).header("connection", "x-ate-original-host"),
-        cluster.get(victim).header("x-actor", A).header("x-ate-target-port", "22"),
+        named().header("connection", "x-ate-original-host"),
+        named().header("x-ate-target-port", "22"),
     ];
     for (number, call) in calls.into_iter().enumerate() {
         let first = cluster.get(A).send().await.assert_served_by(A);
@@ -270,7 +305,8 @@ async fn a_worker_that_changes_tenant_gets_no_request_for_the_old_one(api: Api) 
         let id = number.to_string();
         let echo = call.named(&id).post("body").send().await.assert_served_by(A);
         assert_eq!(cluster.ateapi.acts.on(&id), [A]);
-        assert_eq!(echo.headers["x-ate-original-host"], host_of(A, DOMAIN));
+        assert!(api == Api::V1 || echo.headers["x-ate-original-host"] == host_of(A, DOMAIN));
+        assert!(api == Api::V2026_07 || echo.headers["ate-target-actor"] == A);
         assert!(!echo.headers.contains_key("x-ate-target-port"));
         cluster.ateapi.suspend(A);
         cluster.ateapi.suspend(victim);
@@ -312,12 +348,17 @@ async fn certificates_and_the_token_rotate_under_load(api: Api) {
 }
 
 async fn a_wrong_version_or_token_is_named(api: Api) {
-    let other = if api == Api::V2026_07 { Api::V2026_08 } else { Api::V2026_07 };
-    let cluster = Cluster::start_configured_for(api, other, 1).await;
-    cluster.get(A).named("lost").send().await.assert_refused(Reason::ActorFailed);
-    cluster.logs("--substrate-api").await;
-    assert!(cluster.ateapi.acts.is_empty());
+    for other in [Api::V2026_07, Api::V2026_08, Api::V1].into_iter().filter(|other| *other != api) {
+        let (cluster, fix) =
+            (Cluster::start_with(api, other, 1, &[]).await, format!("use --substrate-api {api}"));
+        cluster.get(A).named("lost").send().await.assert_refused(Reason::ActorFailed);
+        cluster.logs(&fix).await;
+        assert!(cluster.ateapi.acts.is_empty());
+        let report = cluster.doctor(&["--actor", A]).await;
+        assert!(!report.succeeded && report.stdout.contains(&fix), "{}", report.stdout);
+    }
 
+    let cluster = Cluster::start(api, 1).await;
     cluster.secrets.put("token", "revoked");
     cluster.get(B).hold(500).send().await.assert_refused(Reason::BackendUnavailable);
     cluster.logs("--backend-token-file").await;

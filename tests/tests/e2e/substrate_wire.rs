@@ -16,7 +16,7 @@ use rouse_tests::{
 
 use crate::A;
 
-const APIS: [Api; 2] = [Api::V2026_07, Api::V2026_08];
+const APIS: [Api; 3] = [Api::V2026_07, Api::V2026_08, Api::V1];
 
 fn fixture(api: Api, name: &str) -> Vec<u8> {
     fs::read(in_repository(&format!("tests/fixtures/substrate/{api}/{name}.bin"))).unwrap()
@@ -24,28 +24,75 @@ fn fixture(api: Api, name: &str) -> Vec<u8> {
 
 #[test]
 fn every_state_is_decoded() {
-    let running = State::Running([10, 0, 0, 7].into());
+    let broken = |state: &str| State::Broken(state.into());
+    let identity = "spiffe://cluster.local/ns/pool/sa/worker";
     for api in APIS {
-        for (name, state) in [
+        let running =
+            State::Running([10, 0, 0, 7].into(), (api == Api::V1).then(|| identity.into()));
+        assert_eq!(api.decode_response(&fixture(api, "resume-response")), Ok(running.clone()));
+        let mut states = vec![
             ("running", running),
             ("resuming", State::Stopped),
             ("suspended", State::Stopped),
-            ("paused", State::Stopped),
-            ("suspending", State::Stopping),
-            ("pausing", State::Stopping),
-            ("crashed", State::Broken("CRASHED")),
-        ] {
+            ("suspending", State::Suspending),
+        ];
+        states.extend(match api {
+            Api::V1 => [
+                ("crashed", broken("CRASHED: out of memory")),
+                ("reverting", State::Changing),
+                ("running-ipv6", State::Running("fd00::7".parse().unwrap(), None)),
+            ],
+            _ => [
+                ("crashed", broken("CRASHED")),
+                ("paused", State::Stopped),
+                ("pausing", State::Changing),
+            ],
+        });
+        states.extend((api != Api::V2026_07).then(|| ("deleting", broken("DELETING"))));
+        for (name, state) in states {
             assert_eq!(api.decode_actor(&fixture(api, name)), Ok(state), "{api} {name}");
         }
-        assert_eq!(api.decode_resumed(&fixture(api, "resume-response")), Ok(running));
     }
-    let deleting = fixture(Api::V2026_08, "deleting");
-    assert_eq!(Api::V2026_08.decode_actor(&deleting), Ok(State::Broken("DELETING")));
+    let page = Api::V1.decode_page(&fixture(Api::V1, "list-response")).unwrap();
+    assert_eq!((page.actors, page.cursor), (vec![A.parse().unwrap()], Some("next".into())));
+}
+
+#[tokio::test]
+async fn suspending_and_listing_send_the_bytes_that_upstream_would_encode() {
+    let (port, received) = (Port::free(), Arc::new(Mutex::new(Vec::new())));
+    let log = received.clone();
+    let _ateapi = Server::start(port.address, None, move |request| {
+        let log = log.clone();
+        async move {
+            let reply = match request.uri().path().strip_prefix("/substrate.ateapi.v1.Control/")? {
+                "GetActor" => "running",
+                "ListActors" => "list-response",
+                _ => "suspend-response",
+            };
+            let frame = request.into_body().collect().await.ok()?.to_bytes();
+            log.lock().push(frame[5..].to_vec());
+            grpc_response(Ok(fixture(Api::V1, reply)))
+        }
+    });
+    let backend = format!("--backend=substrate://{port}");
+    let flags = [
+        &backend,
+        "--backend-plaintext",
+        "--substrate-api=v1",
+        "--idle=2s",
+        "--substrate-route-ttl=0s",
+    ];
+    Replica::start(&flags).await.process.logs(&["asleep", A]).await;
+    for name in ["list-request", "suspend-request"] {
+        assert!(received.lock().contains(&fixture(Api::V1, name)), "{name}");
+    }
 }
 
 #[test]
 fn the_other_versions_reply_is_never_a_route() {
-    for (api, other) in [(APIS[0], APIS[1]), (APIS[1], APIS[0])] {
+    for (api, other) in
+        APIS.into_iter().flat_map(|api| APIS.map(|other| (api, other))).filter(|(a, b)| a != b)
+    {
         for name in ["running", "suspended", "crashed"] {
             let failure = api.decode_actor(&fixture(other, name)).unwrap_err();
             assert_eq!(failure.reason(), Reason::ActorFailed);
@@ -62,7 +109,12 @@ async fn requests_are_the_bytes_that_upstream_would_encode() {
         let _ateapi = Server::start(port.address, None, move |request| {
             let log = log.clone();
             async move {
-                let method = request.uri().path().strip_prefix("/ateapi.Control/")?.to_owned();
+                let service = if api == Api::V1 {
+                    "/substrate.ateapi.v1.Control/"
+                } else {
+                    "/ateapi.Control/"
+                };
+                let method = request.uri().path().strip_prefix(service)?.to_owned();
                 let reply = if method == "GetActor" { "suspended" } else { "resume-response" };
                 let frame = request.into_body().collect().await.ok()?.to_bytes();
                 log.lock().push((method, frame[5..].to_vec()));

@@ -122,11 +122,11 @@ impl<'a> Bidder<'a> {
 
     pub async fn wind_up(mut self, verdict: Verdict) {
         let (cx, attempt) = (self.cx, self.last_attempt.take());
-        tokio::join!(biased; self.let_go(verdict), ledger::conclude(cx, verdict, attempt.as_deref(), cx.flight.role()));
+        tokio::join!(biased; self.let_go(&verdict), ledger::conclude(cx, &verdict, attempt.as_deref(), cx.flight.role()));
     }
 
     /// Ends the call and the lease, in that order, so that no call is ever outside its lease.
-    async fn let_go(mut self, verdict: Verdict) {
+    async fn let_go(mut self, verdict: &Verdict) {
         let actor = &self.cx.flight.actor;
         if let Some(call) = self.call.take()
             && timeout(CALL_GRACE, call).await.is_err()
@@ -135,7 +135,7 @@ impl<'a> Bidder<'a> {
         }
         let notice = match verdict {
             Verdict::Awake(_) => Notice::Done,
-            Verdict::Failed(reason) => Notice::Reason(reason),
+            Verdict::Failed(reason) => Notice::Reason(*reason),
             Verdict::Dropped => Notice::Released,
         };
         if let Some(tenure) = self.tenure
@@ -162,7 +162,9 @@ impl<'a> Bidder<'a> {
             Ok(Ending::Done) => {
                 cx.flight.note_not_awake();
                 let found = cx.look_up(Turn::UnderWay).await?;
-                let hint = found.map_or(Hint::Doubtful, |found| Hint::ReadyAt(found.route.address));
+                let hint = found
+                    .as_ref()
+                    .map_or(Hint::Doubtful, |found| Hint::ReadyAt(found.route.address));
                 Ok(cx.state(found, hint).await)
             }
             Ok(Ending::Failed(reason)) => Err(reason),

@@ -51,7 +51,7 @@ pub async fn announce(cx: &Context, last_token: &mut u64) -> StoreResult<Ground>
     Ok(record.stopping_since.map_or(Ground::Clear, |_| Ground::HalfStopped { is_quiet }))
 }
 
-pub async fn conclude(cx: &Context, verdict: Verdict, attempt: Option<&Attempt>, role: Role) {
+pub async fn conclude(cx: &Context, verdict: &Verdict, attempt: Option<&Attempt>, role: Role) {
     let (parts, actor) = (&cx.parts, &cx.flight.actor);
     let last_failure = attempt.and_then(|attempt| attempt.failure.as_ref());
     let (what, obstacle) = match verdict {
@@ -60,7 +60,7 @@ pub async fn conclude(cx: &Context, verdict: Verdict, attempt: Option<&Attempt>,
         Verdict::Failed(_) | Verdict::Dropped if role == Role::Follower => return,
         Verdict::Failed(reason) => (
             What::WakeFailed,
-            Some(Obstacle { reason, cause: last_failure.map(|f| f.cause.clone()) }),
+            Some(Obstacle { reason: *reason, cause: last_failure.map(|f| f.cause.clone()) }),
         ),
         Verdict::Dropped if !parts.draining.is_cancelled() => {
             (What::WakeAbandoned, Some(cx.flight.obstacle()))

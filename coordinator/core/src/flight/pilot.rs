@@ -37,15 +37,15 @@ async fn fly(cx: &Context, state: ActorState) {
         () = until_idle(cx) => Verdict::Dropped,
         result = drive(cx, &mut bidder, state) => result.map_or_else(Verdict::Failed, Verdict::Awake),
     };
-    match verdict {
+    match &verdict {
         Verdict::Awake(_) => cx.parts.setbacks.note_running(&cx.flight.actor),
         Verdict::Failed(reason) => {
             cx.flight.note_not_awake();
-            cx.parts.setbacks.note_failed_start(&cx.flight.actor, reason);
+            cx.parts.setbacks.note_failed_start(&cx.flight.actor, *reason);
         }
         Verdict::Dropped => {}
     }
-    cx.flights.finish(&cx.flight, verdict);
+    cx.flights.finish(&cx.flight, verdict.clone());
     Box::pin(bidder.wind_up(verdict)).await;
 }
 

@@ -55,7 +55,7 @@ pub async fn await_ready(cx: &Context, mut found: Found, mut cause: String) -> S
                 look_interval = LOOK_INTERVAL;
                 cx.state(cx.look_up(turn).await?, Hint::Doubtful).await
             }
-            None => match cx.state(Some(found), Hint::Doubtful).await {
+            None => match cx.state(Some(found.clone()), Hint::Doubtful).await {
                 // What answered may be whoever has the address by now.
                 ActorState::Awake(_) => {
                     let hint = Hint::ReadyAt(found.route.address);

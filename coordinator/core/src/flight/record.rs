@@ -18,7 +18,7 @@ use crate::{
 /// How long a flight goes on trying to make the one attempt that a hold of 0 asks for.
 const NUDGE_PATIENCE: Duration = Duration::from_secs(15);
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub enum Verdict {
     Awake(Found),
     Failed(Reason),
@@ -172,7 +172,7 @@ impl Flight {
     pub fn announce(&self, verdict: Verdict) {
         let passengers = std::mem::take(&mut self.state.lock().passengers);
         for passenger in passengers.into_values() {
-            let _ = passenger.send(verdict);
+            let _ = passenger.send(verdict.clone());
         }
     }
 

@@ -222,7 +222,7 @@ mod tests {
     }
 
     fn route(port: u16, ttl: u64) -> Result<Option<Route>, Failure> {
-        Ok(Some(Route { address: ([127, 0, 0, 1], port).into(), ttl: ms(ttl), idle: None }))
+        Ok(Some(Route::new(([127, 0, 0, 1], port).into(), ms(ttl))))
     }
 
     fn next(lane: &Lane) -> (Duration, Turn) {

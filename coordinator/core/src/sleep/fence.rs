@@ -93,7 +93,7 @@ impl Fence {
     pub async fn admit(
         &self,
         actor: &ActorId,
-        found: Found,
+        found: &Found,
         usage: Usage,
         idle: Idle,
     ) -> Admission {
@@ -145,7 +145,7 @@ impl Fence {
         }
     }
 
-    fn share_touch(&self, actor: &ActorId, found: Found, usage: Usage, idle: Idle) -> Touch {
+    fn share_touch(&self, actor: &ActorId, found: &Found, usage: Usage, idle: Idle) -> Touch {
         let (mut touches, key) = (self.touches.lock(), (actor.clone(), usage));
         let last = touches.get(&key);
         if let Some(last) = last.filter(|last| last.covers(found, usage)) {
@@ -167,7 +167,7 @@ impl Fence {
 }
 
 impl Touch {
-    fn covers(&self, found: Found, usage: Usage) -> bool {
+    fn covers(&self, found: &Found, usage: Usage) -> bool {
         let age = self.started.elapsed();
         match self.result.peek() {
             _ if found.route.idle.is_some_and(|idle| Some(idle) != self.idle) => false,

@@ -120,9 +120,8 @@ impl HttpBackend {
             })
         });
         Ok(Route {
-            address: self.names.address(actor, &located.peer).await?,
-            ttl: located.ttl,
             idle,
+            ..Route::new(self.names.address(actor, &located.peer).await?, located.ttl)
         })
     }
 }

@@ -20,10 +20,7 @@ use tonic::{
 };
 use tracing::warn;
 
-use crate::{
-    backend::LARGEST_REPLY,
-    net::{Connector, Dialer, HostPort, describe},
-};
+use crate::net::{Connector, Dialer, HostPort, describe};
 
 const RESOLVE_INTERVAL: Duration = Duration::from_secs(5);
 /// After a failure the set of replicas has probably changed.
@@ -33,9 +30,10 @@ const REST: Duration = Duration::from_secs(1);
 const SLOW: Duration = Duration::from_millis(400);
 
 pub struct Call {
-    pub path: &'static str,
+    pub path: String,
     pub message: Vec<u8>,
     pub headers: HeaderMap,
+    pub largest_reply: usize,
 }
 
 struct Replica {
@@ -104,13 +102,15 @@ impl Replicas {
 
     async fn send(&self, replica: &Replica, call: &Call) -> Result<Bytes, Status> {
         let mut grpc = Grpc::with_origin(replica.client.clone(), self.origin.clone())
-            .max_decoding_message_size(LARGEST_REPLY);
+            .max_decoding_message_size(call.largest_reply);
         let request = tonic::Request::from_parts(
             MetadataMap::from_headers(call.headers.clone()),
             Default::default(),
             call.message.clone(),
         );
-        let reply = grpc.unary(request, PathAndQuery::from_static(call.path), RawCodec).await;
+        let path = PathAndQuery::try_from(&call.path)
+            .map_err(|error| Status::internal(error.to_string()))?;
+        let reply = grpc.unary(request, path, RawCodec).await;
         if reply.is_ok() {
             *replica.answered.lock() = Some(Instant::now());
         }

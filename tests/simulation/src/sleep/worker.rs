@@ -105,7 +105,7 @@ impl Worker {
             let refresh = wake(actor.clone(), Mode::NoWake, Instant::now() + ms(2000));
             self.spawn(async move { _ = this.call(refresh).await });
         }
-        Some(Outcome::Route { address, valid, usable: None, waited: false })
+        Some(Outcome::Route { address, identity: None, valid, usable: None, waited: false })
     }
 
     async fn call(&self, wake: Wake) -> Option<Outcome> {

@@ -1,23 +1,29 @@
 //! A stand-in for Agent Substrate: replicas of `ateapi` over one store, and a finite pool of
 //! workers. It encodes its replies field by field, and shares no definition with the adapter.
 
+mod sleep;
+mod wire;
+
 use std::{
-    collections::HashMap,
+    collections::{BTreeMap, HashMap},
     net::{IpAddr, Ipv4Addr, SocketAddr},
     sync::Arc,
     time::Duration,
 };
 
 use axum::body::Body;
-use http::{HeaderMap, HeaderName, Request, Response};
+use http::{HeaderMap, Request};
 use http_body_util::BodyExt;
 use parking_lot::{Mutex, MutexGuard};
-use prost::{Message, encoding};
+use prost::Message;
 use rouse::backend::substrate::Api;
 use tokio::time::{Instant, sleep};
 use tonic::Code;
 
+pub use self::wire::grpc_response;
+use self::wire::{ActorRequest, nested, number};
 use crate::{
+    certs::DEFAULT_URI,
     host::{Acts, Guard, Host},
     ports::Port,
     server::{Answer, Server, Tls, header},
@@ -45,12 +51,20 @@ pub struct Actor {
     pub cancelled_restores: usize,
     /// What `ResumeActor` answers instead of resuming.
     pub refusal: Option<Code>,
+    pub crash_message: String,
+    /// The mode of each call.
+    pub suspend_calls: Vec<i32>,
 }
 
 #[derive(Default)]
 pub struct Store {
-    pub actors: HashMap<String, Actor>,
+    pub actors: BTreeMap<String, Actor>,
     pub restore_time: Duration,
+    pub suspend_time: Duration,
+    /// On v1, what the caller has beside the router's own role.
+    pub is_global_viewer: bool,
+    pub editor_in: Vec<String>,
+    pub pages_listed: usize,
     /// With none, no token is needed.
     pub tokens: Vec<String>,
     pub last_token: String,
@@ -62,6 +76,7 @@ pub struct Store {
 pub struct Ateapi {
     pub port: Port,
     pub worker_port: Port,
+    pub connect_port: Port,
     pub workers: Vec<Arc<Host>>,
     pub acts: Acts,
     api: Api,
@@ -69,6 +84,7 @@ pub struct Ateapi {
     tls: Tls,
     store: Mutex<Store>,
     replicas: Mutex<HashMap<u8, Server>>,
+    _tunnel_servers: Vec<Server>,
 }
 
 /// Each replica and each worker has a loopback address of its own.
@@ -88,6 +104,7 @@ impl Ateapi {
         let (guard, worker_tls) = match api {
             Api::V2026_07 => (Guard::None, None),
             Api::V2026_08 => (Guard::Substrate, Some(worker_tls)),
+            Api::V1 => (Guard::SubstrateV1, Some(worker_tls)),
         };
         let worker = |index: u8| {
             let address = SocketAddr::from(([127, 0, 1, 1 + index], worker_port.number()));
@@ -95,11 +112,16 @@ impl Ateapi {
             host.listen();
             host
         };
-        let workers = (0..workers).map(worker).collect();
+        let (workers, connect_port): (Vec<_>, _) =
+            ((0..workers).map(worker).collect(), Port::free());
+        let _tunnel_servers =
+            workers.iter().map(|host| host.listen_for_tunnels(connect_port.number())).collect();
         let (port, store, replicas) = (Port::free(), Mutex::default(), Mutex::default());
         let this = Arc::new(Self {
             port,
             worker_port,
+            connect_port,
+            _tunnel_servers,
             workers,
             acts,
             api,
@@ -154,20 +176,47 @@ impl Ateapi {
         }
         let (head, body) = request.into_parts();
         let frame = body.collect().await.ok()?.to_bytes();
-        let reference = ActorRequest::decode(frame.get(5..)?).ok()?.actor?;
-        let id = format!("{}/{}", reference.atespace, reference.name);
-        let result = match (self.admit(replica, &head.headers, &id), head.uri.path()) {
-            (Err(code), _) => Err(code),
-            (Ok(()), "/ateapi.Control/GetActor") => Ok(self.encode(&id)),
-            (Ok(()), "/ateapi.Control/ResumeActor") => {
-                self.resume(replica, &id).await.map(|()| nested(1, self.encode(&id)))
-            }
-            _ => Err(Code::Unimplemented),
-        };
-        grpc_response(result)
+        let request = ActorRequest::decode(frame.get(5..)?).ok()?;
+        let service =
+            if self.api == Api::V1 { "/substrate.ateapi.v1.Control/" } else { "/ateapi.Control/" };
+        grpc_response(match head.uri.path().strip_prefix(service) {
+            Some(method) => self.serve(replica, method, &head.headers, request).await,
+            None => Err(Code::Unimplemented),
+        })
     }
 
-    fn admit(&self, replica: u8, headers: &HeaderMap, id: &str) -> Result<(), Code> {
+    async fn serve(
+        &self,
+        replica: u8,
+        method: &str,
+        headers: &HeaderMap,
+        request: ActorRequest,
+    ) -> Result<Vec<u8>, Code> {
+        let (reference, options) =
+            (request.actor.unwrap_or_default(), request.options.unwrap_or_default());
+        self.admit(replica, headers, method, &reference.atespace)?;
+        let (id, is_v1) =
+            (format!("{}/{}", reference.atespace, reference.name), self.api == Api::V1);
+        match method {
+            "ListActors" if is_v1 => Ok(self.list(&options)),
+            _ if !self.store().actors.contains_key(&id) => Err(Code::NotFound),
+            "GetActor" => Ok(self.encode(&id)),
+            "ResumeActor" => self.resume(replica, &id).await.map(|()| nested(1, self.encode(&id))),
+            "SuspendActor" if is_v1 => self
+                .snapshot(replica, &id, options.number)
+                .await
+                .map(|()| nested(1, self.encode(&id))),
+            _ => Err(Code::Unimplemented),
+        }
+    }
+
+    fn admit(
+        &self,
+        replica: u8,
+        headers: &HeaderMap,
+        method: &str,
+        atespace: &str,
+    ) -> Result<(), Code> {
         let token = header(headers, "authorization").trim_start_matches("Bearer ").to_owned();
         let mut store = self.store();
         store.calls_by_replica[usize::from(replica)] += 1;
@@ -175,10 +224,19 @@ impl Ateapi {
             return Err(Code::Unauthenticated);
         }
         store.last_token = token;
-        if store.actors.contains_key(id) { Ok(()) } else { Err(Code::NotFound) }
+        let is_editor = store.editor_in.iter().any(|own| own == atespace);
+        let is_allowed = match method {
+            "GetActor" => store.is_global_viewer || is_editor,
+            "SuspendActor" => is_editor,
+            _ => true,
+        };
+        if is_allowed || self.api != Api::V1 { Ok(()) } else { Err(Code::PermissionDenied) }
     }
 
     async fn resume(&self, replica: u8, id: &str) -> Result<(), Code> {
+        if self.api == Api::V1 && self.actor(id, |actor| actor.state == State::Running) {
+            return Ok(());
+        }
         let worker = self.lock_and_assign(id)?;
         let mut restore = Restore { ateapi: self, replica, id, finished: false };
         let started = Instant::now();
@@ -204,7 +262,7 @@ impl Ateapi {
         actor.refusal.map_or(Ok(()), Err)?;
         let pool_is_full = match self.api {
             Api::V2026_07 => Code::FailedPrecondition,
-            Api::V2026_08 => Code::ResourceExhausted,
+            Api::V2026_08 | Api::V1 => Code::ResourceExhausted,
         };
         if matches!(actor.state, State::Suspending | State::Crashed) {
             return Err(Code::FailedPrecondition);
@@ -222,11 +280,24 @@ impl Ateapi {
         let (state, worker) = self.actor(id, |actor| (actor.state, actor.worker));
         let ip = worker.map(|worker| self.workers[worker].address.ip().to_string());
         let ip = ip.unwrap_or_default().into_bytes();
-        let metadata = nested(1, nested(2, id.into()));
+        let (atespace, name) = id.split_once('/').expect("an atespace");
+        let metadata = nested(1, [nested(1, atespace.into()), nested(2, name.into())].concat());
         let fields = match self.api {
             Api::V2026_07 => [number(4, state as i32), nested(7, ip)].concat(),
             Api::V2026_08 => {
                 nested(7, [number(1, state as i32), nested(2, nested(5, ip))].concat())
+            }
+            Api::V1 => {
+                let ips = [nested(5, ip), nested(5, "::1".into())].concat();
+                let worker = nested(2, [ips, nested(10, DEFAULT_URI.into())].concat());
+                let crash = nested(
+                    4,
+                    nested(1, self.actor(id, |actor| actor.crash_message.clone().into())),
+                );
+                let state = number(1, if state == State::Crashed { 5 } else { state as i32 });
+                let label =
+                    nested(6, [nested(1, "note".into()), nested(2, vec![b'x'; 63])].concat());
+                [nested(5, [state, worker, crash].concat()), label].concat()
             }
         };
         [metadata, fields].concat()
@@ -250,44 +321,4 @@ impl Drop for Restore<'_> {
             });
         }
     }
-}
-
-#[derive(Message)]
-struct ActorRequest {
-    #[prost(message, tag = "1")]
-    actor: Option<ObjectRef>,
-}
-
-#[derive(Message)]
-struct ObjectRef {
-    #[prost(string, tag = "1")]
-    atespace: String,
-    #[prost(string, tag = "2")]
-    name: String,
-}
-
-fn number(field: u32, value: i32) -> Vec<u8> {
-    let mut bytes = Vec::new();
-    encoding::int32::encode(field, &value, &mut bytes);
-    bytes
-}
-
-fn nested(field: u32, value: Vec<u8>) -> Vec<u8> {
-    let mut bytes = Vec::new();
-    encoding::bytes::encode(field, &value, &mut bytes);
-    bytes
-}
-
-pub fn grpc_response(result: Result<Vec<u8>, Code>) -> Answer {
-    let status = HeaderName::from_static("grpc-status");
-    let response = Response::builder().header("content-type", "application/grpc");
-    let response = match result {
-        Err(code) => response.header(status, code as i32).body(Body::empty()),
-        Ok(message) => {
-            let frame = [&[0][..], &(message.len() as u32).to_be_bytes(), &message].concat();
-            let trailers = HeaderMap::from_iter([(status, 0.into())]);
-            response.body(Body::new(Body::from(frame).with_trailers(async { Some(Ok(trailers)) })))
-        }
-    };
-    response.ok()
 }
