@@ -97,6 +97,8 @@ fn describe(error: &Error, line: &str) -> String {
         (Error::Message { .. } | Error::DuplicateMappingKey { .. }, _) => said.into_owned(),
         (_, Some(mark)) => format!("put quotes around the text with {mark} in it, like \"{mark}\""),
         (Error::Unexpected { expected, .. }, _) => format!("write {}", in_plain_words(expected)),
+        _ if said.contains("u16") => "write a whole number from 1 to 65535".into(),
+        _ if said.contains("u32") => "write a whole number, 1 or more".into(),
         _ => said.into_owned(),
     }
 }

@@ -23,7 +23,7 @@ fn a_mistake_gives_its_line_its_keys_and_a_fix() {
         ("port: 0", "actors.b.port: write a whole number"),
         ("port: 70000", "actors.b.port: write a whole number"),
         ("port: 4000", "actors.b.port: `a` has it too"),
-        ("sleep: freeze", "actors.b.sleep: write stop or pause"),
+        ("sleep: freeze", "actors.b.sleep: unknown variant `freeze`, expected `stop` or `pause`"),
         ("ready: ping", "actors.b.ready: write tcp"),
         ("env: [A=1]", "actors.b.env: write keys"),
         ("dir: {name}", "quotes"),

@@ -66,7 +66,7 @@ fn steady_traffic_never_waits_for_the_directory() {
         }
         visit(&mut envoy, "a");
     }
-    assert_eq!(checks, 9);
+    assert_eq!(checks, 8, "each 400 ms after the last was sent, at the next tick");
 }
 
 #[case]

@@ -77,7 +77,7 @@ async fn a_known_host_is_served_from_the_cache_while_no_coordinator_answers() {
     let config = format!("--config={}", folder.path("rouse.yaml").display());
     let mut stack =
         Plan { replicas: 1, serve: &[&config], envoy: &[&config], ..Plan::default() }.start().await;
-    stack.platform.script_all(|script| script.route_ttl_ms = 60_000);
+    stack.platform.script_all(|script| (script.route_ttl_ms, script.is_unguarded) = (60_000, true));
     let at = |host| Call::new(stack.envoy.address, host);
     at("shop.test").send().await.assert_served_by(A);
     stack.replicas[0].process.freeze();
