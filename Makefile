@@ -10,6 +10,7 @@ TEST_TOOL := cargo run --locked --profile harness --package rouse-tests --bin
 TOUR := dist/rouse-demo tour --rouse dist/rouse --valkey $(BIN)/valkey-server --envoy $(or $(ENVOY_BIN),$(BIN)/envoy)
 RELEASED_COMMIT := 0752ba6
 TESTS := cargo test --locked --workspace --exclude rouse-partition-tests
+ALSO_ON_OWN_CONFIG := holding:: coordinator_faults:: backend_faults:: stale_routes:: sleep:: sleep_faults:: monitoring::
 PREFIX ?= $(HOME)/.local
 
 .PHONY: build filter tools demo package install check lint simulate chaos bench clean
@@ -42,9 +43,10 @@ install: build
 test: test-code test-upgrade test-demo test-manifests test-install test-partition
 
 test-code: tools build
-	@$(TOOL) wasm-bindgen-test-runner node prometheus firefox geckodriver redis-6 redis-7 envoy-oldest example-programs curl
+	@$(TOOL) wasm-bindgen-test-runner node prometheus firefox geckodriver redis-6 redis-7 envoy-oldest example-programs curl psql ssh
 	$(BIN)/wasm-cargo test --locked --package rouse-filter
 	$(TESTS)
+	OWN_CONFIG=1 $(TESTS) --test e2e -- $(ALSO_ON_OWN_CONFIG)
 
 test-upgrade: export RELEASE := $(CURDIR)/.tools/release-$(RELEASED_COMMIT)
 test-upgrade: tools build

@@ -46,7 +46,18 @@ paths:
         required: true
         content:
           application/json:
-            schema: { $ref: "#/components/schemas/FencedCall" }
+            schema:
+              allOf:
+              - $ref: "#/components/schemas/FencedCall"
+              - type: object
+                properties:
+                  context:
+                    description: >-
+                      The headers named by --pass-header, from the request that caused this call.
+                      At most 4 KiB in all, and absent if there are none.
+                    type: object
+                    additionalProperties: { type: string }
+                    examples: [{ x-user: ann }]
       responses:
         "200":
           description: The actor runs. At most 64 KiB.
@@ -144,6 +155,15 @@ components:
             anything else under 2000 means 2000.
           type: [integer, "null"]
           minimum: 0
+        ready_check:
+          description: Overrides --ready-check for this actor.
+          type: [string, "null"]
+          examples: [tcp, http, "http:/healthz", none]
+        named_ports:
+          description: More addresses of this actor, under the same promise. Each name is a DNS label.
+          type: [object, "null"]
+          additionalProperties: { type: string }
+          examples: [{ ide: "10.0.0.7:8443", "3000": "10.0.0.7:3000" }]
   responses:
     Busy:
       description: It stays awake, and is asked again within another idle time.

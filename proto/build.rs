@@ -10,6 +10,7 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     let grpc = env::var_os("CARGO_FEATURE_GRPC").is_some();
     tonic_prost_build::configure()
+        .btree_map(".")
         .build_client(grpc)
         .build_server(grpc)
         // So that a server written for an earlier release still compiles when a call is added.

@@ -1,6 +1,6 @@
 //! Which actor a request is for, and how long it may wait.
 
-use rouse_proto::{ActorId, Reason, normalize_host, v1::Mode};
+use rouse_proto::{ActorId, Endpoint, PortName, Reason, normalize_host, v1::Mode};
 
 use crate::{
     Millis,
@@ -38,36 +38,60 @@ pub struct Arrival<'a, P> {
     pub time: Millis,
 }
 
-impl<P: Pairs> Arrival<'_, P> {
-    /// The actor by the filter's own configuration, and the host if the directory has a say.
-    pub fn name(&self) -> Result<Question, Reason> {
-        let Self { config, route, head, .. } = self;
-        let named = |actor: &ActorId| Question { host: None, actor: Some(actor.clone()) };
+pub struct Naming<'a> {
+    pub question: Question,
+    port: Option<PortName>,
+    /// What follows the path pattern, if that named the actor. It may be empty, or only a query.
+    path: &'a [u8],
+}
+
+impl<'a, P: Pairs> Arrival<'a, P> {
+    /// What the filter's own configuration makes of it.
+    pub fn name(&self) -> Result<Naming<'a>, Reason> {
+        let Self { config, route, head, .. } = *self;
+        let named = |endpoint: Endpoint, path| Naming {
+            question: Question { host: None, actor: Some(endpoint.actor) },
+            port: endpoint.port,
+            path,
+        };
         if let Some(actor) = route.actor.as_ref().or(config.actor.as_ref()) {
-            return Ok(named(actor));
+            return Ok(named(actor.clone().into(), head.path));
         }
         if let Some(value) = head.actor {
-            let actor = str::from_utf8(value).ok().and_then(|text| text.parse().ok());
-            return actor.as_ref().map(named).ok_or(Reason::InvalidActor);
+            let actor = str::from_utf8(value).ok().and_then(|text| text.parse::<ActorId>().ok());
+            return Ok(named(actor.ok_or(Reason::InvalidActor)?.into(), head.path));
+        }
+        if let Some(found) =
+            config.path_pattern.as_ref().and_then(|pattern| pattern.endpoint(head.path))
+        {
+            return found
+                .map(|(endpoint, rest)| named(endpoint, rest))
+                .map_err(|_| Reason::InvalidActor);
         }
         let host = normalize_host(head.authority).unwrap_or_default();
-        Ok(config.hosts.get(&host).map(named).unwrap_or_else(|| Question {
-            actor: config.host_pattern.as_ref().and_then(|pattern| pattern.actor(&host)),
-            host: Some(host),
-        }))
+        if let Some(actor) = config.hosts.get(&host) {
+            return Ok(named(actor.clone().into(), head.path));
+        }
+        let found = config.host_pattern.iter().find_map(|pattern| pattern.endpoint(&host));
+        let (actor, port) = found.map(|Endpoint { actor, port }| (actor, port)).unzip();
+        Ok(Naming {
+            question: Question { host: Some(host), actor },
+            port: port.flatten(),
+            path: head.path,
+        })
     }
 
-    pub fn admit(&self, entry: &Entry) -> Admission {
+    pub fn admit(&self, naming: &Naming, entry: &Entry) -> Admission {
         match (&entry.actor, self.config.unmatched) {
             (Some(actor), _) => {
-                self.request(actor, entry).map_or_else(Admission::Refuse, Admission::Serve)
+                self.request(actor, naming, entry).map_or_else(Admission::Refuse, Admission::Serve)
             }
             (None, Unmatched::Pass) => Admission::Pass,
             (None, Unmatched::Refuse) => Admission::Refuse(Reason::InvalidActor),
         }
     }
 
-    fn request(&self, actor: &ActorId, entry: &Entry) -> Result<Request, Reason> {
+    fn request(&self, actor: &ActorId, naming: &Naming, entry: &Entry) -> Result<Request, Reason> {
         let Self { config, route, head, time, .. } = *self;
         if config.actor_host_headers.values().any(|pattern| pattern.host(actor).is_none()) {
             return Err(Reason::InvalidActor);
@@ -85,19 +109,21 @@ impl<P: Pairs> Arrival<'_, P> {
         let asked = span(head.hold, hold::parse_number)?;
         let grpc_timeout = span(head.grpc_timeout, hold::parse_grpc_timeout)?;
         let most = entry.hold.filter(|_| config.fit_max_hold).unwrap_or(0).max(config.max_hold);
+        let most = most.min(route.max_hold.unwrap_or(most));
         let hold = asked.or(route.hold).or(entry.hold).unwrap_or(config.hold()).min(most);
 
         let form = form(config, head, entry.waiting_page);
-        let rule = passive::first_match(&entry.passive, head, self.headers);
+        let rule = passive::first_match(&entry.passive, head.method, naming.path, self.headers);
         let may_wake =
             || !entry.wakes_only_on_navigation || form == Form::Poll || head.is_page_load();
         let is_ordinary = route.wake.unwrap_or_else(|| {
-            let is_under = |prefix: &String| head.path.starts_with(prefix.as_bytes());
+            let is_under =
+                |prefix: &String| naming.path.starts_with(prefix.as_bytes()) || prefix == "/";
             rule.is_none() && !config.no_wake_paths.iter().any(is_under)
         });
         let mode = match hold {
             _ if !is_ordinary => Mode::NoWake,
-            _ if !may_wake() => Mode::IfAwake,
+            _ if route.wake.is_none() && !may_wake() => Mode::IfAwake,
             0 => Mode::Nudge,
             _ => Mode::Wait,
         };
@@ -108,9 +134,13 @@ impl<P: Pairs> Arrival<'_, P> {
             }
             _ => (form, hold),
         };
+        // The directory may have given the host to another actor.
+        let named_port =
+            naming.port.as_ref().filter(|_| naming.question.actor.as_ref() == Some(actor));
         let can_be_replayed = form != Form::Poll && can_be_replayed(head, config.buffer_bytes());
         Ok(Request {
             actor: actor.clone(),
+            port: route.port.as_ref().or(named_port).cloned(),
             mode,
             arrived: time,
             deadline: time + wait.min(grpc_timeout.unwrap_or(Millis::MAX)),

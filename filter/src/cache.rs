@@ -3,7 +3,7 @@
 use std::{num::NonZeroUsize, rc::Rc};
 
 use lru::LruCache;
-use rouse_proto::ActorId;
+use rouse_proto::{ActorId, Endpoint};
 
 use crate::{
     Millis,
@@ -54,6 +54,9 @@ impl Target {
         };
         if config.pool_key == Some(PoolKey::ServerName) && wake > 0 {
             server_name.extend(["~", itoa::Buffer::new().format(wake)]);
+        }
+        if config.keep_sni {
+            server_name.clear();
         }
         let Place { address, identity } = place;
         let states = [
@@ -125,7 +128,7 @@ struct Entry {
 }
 
 pub struct RouteCache {
-    entries: LruCache<ActorId, Entry>,
+    entries: LruCache<Endpoint, Entry>,
     capacity: NonZeroUsize,
 }
 
@@ -135,10 +138,10 @@ impl RouteCache {
         Self { entries: LruCache::unbounded(), capacity }
     }
 
-    pub fn get(&mut self, actor: &ActorId, now: Millis) -> Option<Hit> {
-        let entry = self.entries.get_mut(actor)?;
+    pub fn get(&mut self, endpoint: &Endpoint, now: Millis) -> Option<Hit> {
+        let entry = self.entries.get_mut(endpoint)?;
         if now >= entry.expires {
-            self.entries.pop(actor);
+            self.entries.pop(endpoint);
             return None;
         }
         let wants_refresh = now >= entry.refresh_from;
@@ -151,7 +154,7 @@ impl RouteCache {
     /// Replaces the actor's route. One whose promise is over only removes the old one.
     pub fn put(
         &mut self,
-        actor: &ActorId,
+        endpoint: &Endpoint,
         target: Rc<Target>,
         valid_until: Millis,
         now: Millis,
@@ -159,14 +162,16 @@ impl RouteCache {
     ) {
         let promised = valid_until.saturating_sub(now);
         if promised == 0 {
-            self.entries.pop(actor);
+            self.entries.pop(endpoint);
             return;
         }
         let life = usable_part(promised);
         // Jitter keeps routes that were learned together from being refreshed together.
         let refresh_from = now + rng.u64(life / 2..=life - life / 4);
-        self.entries
-            .put(actor.clone(), Entry { target, stored: now, expires: now + life, refresh_from });
+        self.entries.put(
+            endpoint.clone(),
+            Entry { target, stored: now, expires: now + life, refresh_from },
+        );
 
         let oldest_expired = self.entries.peek_lru().is_some_and(|(_, entry)| now >= entry.expires);
         if oldest_expired || self.entries.len() > self.capacity.get() {
@@ -174,18 +179,18 @@ impl RouteCache {
         }
     }
 
-    pub fn has_route_newer_than(&self, actor: &ActorId, time: Millis) -> bool {
-        self.entries.peek(actor).is_some_and(|entry| entry.stored > time)
+    pub fn has_route_newer_than(&self, endpoint: &Endpoint, time: Millis) -> bool {
+        self.entries.peek(endpoint).is_some_and(|entry| entry.stored > time)
     }
 
-    pub fn remove(&mut self, actor: &ActorId) {
-        self.entries.pop(actor);
+    pub fn remove(&mut self, endpoint: &Endpoint) {
+        self.entries.pop(endpoint);
     }
 
     /// Leaves a newer route alone: many requests may fail on one old address.
-    pub fn remove_address(&mut self, actor: &ActorId, address: &str) {
-        if self.entries.peek(actor).is_some_and(|entry| entry.target.address == address) {
-            self.entries.pop(actor);
+    pub fn remove_address(&mut self, endpoint: &Endpoint, address: &str) {
+        if self.entries.peek(endpoint).is_some_and(|entry| entry.target.address == address) {
+            self.entries.pop(endpoint);
         }
     }
 }

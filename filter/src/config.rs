@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use rouse_proto::{ActorId, HostPattern, normalize_host};
+use rouse_proto::{ActorId, HostPattern, PathPattern, normalize_host};
 use serde::{Deserialize, Deserializer, de::Error};
+use serde_json::Value;
 
 use crate::{Millis, hold, wire};
 
@@ -17,9 +18,16 @@ pub struct Config {
     pub actor_header: Option<String>,
     #[serde(default)]
     pub hosts: BTreeMap<String, ActorId>,
-    /// `null` turns matching by pattern off.
-    #[serde(default = "default_pattern")]
-    pub host_pattern: Option<HostPattern>,
+    /// One, a list, or `null` for none.
+    #[serde(default = "default_pattern", deserialize_with = "patterns")]
+    pub host_pattern: Vec<HostPattern>,
+    pub path_pattern: Option<PathPattern>,
+    #[serde(default)]
+    pub pass_header: Vec<String>,
+    #[serde(default)]
+    pub keep_sni: bool,
+    #[serde(default)]
+    pub virtual_host_metadata: bool,
     #[serde(default)]
     pub unmatched: Unmatched,
     #[serde(default, deserialize_with = "some_duration")]
@@ -156,6 +164,9 @@ impl Config {
         for name in &mut self.actor_id_headers {
             *name = header_name("actor_id_headers", name)?;
         }
+        for name in &mut self.pass_header {
+            *name = header_name("pass_header", name)?;
+        }
         for origin in &mut self.cors_origin {
             *origin = rouse_proto::origin(origin).ok_or_else(|| {
                 format!("cors_origin: `{origin}` is not an origin like https://app.example.com")
@@ -183,6 +194,11 @@ impl Config {
         if let Some(path) = self.no_wake_paths.iter().find(|path| !path.starts_with('/')) {
             return Err(format!("no_wake_paths: `{path}` must start with /"));
         }
+        if self.keep_sni && self.pool_key == Some(PoolKey::ServerName) {
+            return Err(
+                "keep_sni: needs another pool_key than server_name; remove one of them".into()
+            );
+        }
         if self.replay.is_some() && self.routing == Routing::Existing {
             return Err("replay: needs \"routing\": \"address\"; remove one of them".into());
         }
@@ -207,8 +223,19 @@ fn some_duration<'de, D: Deserializer<'de>>(reader: D) -> Result<Option<Millis>,
     duration(reader).map(Some)
 }
 
-fn default_pattern() -> Option<HostPattern> {
-    HostPattern::DEFAULT.parse().ok()
+fn patterns<'de, D: Deserializer<'de>>(reader: D) -> Result<Vec<HostPattern>, D::Error> {
+    let patterns = match Value::deserialize(reader)? {
+        Value::Null => Vec::new(),
+        Value::Array(list) => list,
+        one => vec![one],
+    };
+    let parse =
+        |pattern: Value| pattern.as_str().unwrap_or_default().parse().map_err(D::Error::custom);
+    patterns.into_iter().map(parse).collect()
+}
+
+fn default_pattern() -> Vec<HostPattern> {
+    HostPattern::DEFAULT.parse().into_iter().collect()
 }
 
 fn default_max_hold() -> Millis {

@@ -1,7 +1,9 @@
 //! The headers that the filter reads, picked out in one pass. Values are bytes: a client may
 //! send anything.
 
-use rouse_proto::{STALE_HEADERS, TRACE_HEADERS, normalize_host};
+use std::collections::BTreeMap;
+
+use rouse_proto::{LARGEST_CONTEXT, STALE_HEADERS, TRACE_HEADERS, normalize_host};
 
 use crate::{hold, passive::contains};
 
@@ -136,6 +138,32 @@ impl<'a> RequestHead<'a> {
             .map(|(name, value)| (name, value.to_vec()))
             .collect()
     }
+}
+
+/// Adds each of the named headers that fits in the context. `false` if one does not.
+pub fn gather<'a>(
+    names: &[String],
+    pairs: impl Iterator<Item = (&'a [u8], &'a [u8])>,
+    context: &mut BTreeMap<String, String>,
+) -> bool {
+    if names.is_empty() {
+        return true;
+    }
+    let (pairs, mut room): (Vec<_>, _) = (pairs.collect(), LARGEST_CONTEXT);
+    names.iter().fold(true, |is_whole, name| {
+        let own = pairs.iter().filter(|(given, _)| *given == name.as_bytes());
+        let values: Vec<_> = own.map(|(_, value)| String::from_utf8_lossy(value)).collect();
+        let value = values.join(if name == "cookie" { "; " } else { ", " });
+        match room.checked_sub(name.len() + value.len()) {
+            _ if values.is_empty() => is_whole,
+            Some(left) => {
+                room = left;
+                context.insert(name.clone(), value);
+                is_whole
+            }
+            None => false,
+        }
+    })
 }
 
 /// A repeated header becomes empty, which is malformed: hops could disagree on which one counts.

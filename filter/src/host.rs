@@ -57,6 +57,9 @@ pub trait Host {
     fn enter(&self, stream: StreamId) -> bool;
     fn request_headers(&self) -> Self::Pairs;
     fn route_metadata(&self) -> Self::Pairs;
+    fn virtual_host_metadata(&self) -> Self::Pairs;
+    /// Not if Envoy is going to answer by itself: with a direct response, a redirect or a 404.
+    fn leads_to_a_cluster(&self) -> bool;
     fn body_progress(&self) -> BodyProgress;
     fn set_request_header(&self, name: &str, value: &str);
     fn remove_request_header(&self, name: &str);

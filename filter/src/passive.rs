@@ -4,7 +4,7 @@ use std::cell::LazyCell;
 
 use rouse_proto::v1::PassiveRule;
 
-use crate::{headers::RequestHead, host::Pairs, path::Path};
+use crate::{host::Pairs, path::Path};
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Rule {
@@ -34,16 +34,17 @@ impl From<PassiveRule> for Rule {
 
 pub fn first_match<'a>(
     rules: &'a [Rule],
-    head: &RequestHead,
+    method: &[u8],
+    path: &[u8],
     headers: &impl Pairs,
 ) -> Option<&'a Rule> {
-    let path = LazyCell::new(|| Path::normalized(head.path));
+    let path = LazyCell::new(|| Path::normalized(path));
     rules.iter().find(|rule| {
         let has_header = |wanted: &String| {
             let mut all = headers.pairs();
             all.any(|(name, value)| name == wanted.as_bytes() && contains(value, &rule.contains))
         };
-        rule.method.as_ref().is_none_or(|method| method.as_bytes() == head.method)
+        rule.method.as_ref().is_none_or(|wanted| wanted.as_bytes() == method)
             && rule.path.as_ref().is_none_or(|exact| *path == *exact)
             && rule.prefix.as_ref().is_none_or(|prefix| path.is_under(prefix))
             && rule.header.as_ref().is_none_or(has_header)

@@ -1,12 +1,13 @@
 //! A request that names an actor.
 
-use rouse_proto::{ActorId, v1::Mode};
+use rouse_proto::{ActorId, Endpoint, PortName, v1::Mode};
 
 use crate::{Millis, refusal::Form};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Request {
     pub actor: ActorId,
+    pub port: Option<PortName>,
     pub mode: Mode,
     pub arrived: Millis,
     pub deadline: Millis,
@@ -29,6 +30,10 @@ pub struct Request {
 }
 
 impl Request {
+    pub fn endpoint(&self) -> Endpoint {
+        Endpoint { actor: self.actor.clone(), port: self.port.clone() }
+    }
+
     /// `None` unless it waited for a resume.
     pub fn time_held(&self, now: Millis) -> Option<Millis> {
         self.waited.then(|| now.saturating_sub(self.arrived))

@@ -1,13 +1,15 @@
 //! What one route sets under `filter_metadata.rouse`.
 
-use rouse_proto::{ActorId, Reason};
+use rouse_proto::{ActorId, PortName, Reason};
 
 use crate::{Millis, hold};
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct RouteMetadata {
     pub actor: Option<ActorId>,
+    pub port: Option<PortName>,
     pub hold: Option<Millis>,
+    pub max_hold: Option<Millis>,
     pub wake: Option<bool>,
     pub enabled: bool,
 }
@@ -21,11 +23,12 @@ pub struct BadMetadata {
 
 impl Default for RouteMetadata {
     fn default() -> Self {
-        Self { actor: None, hold: None, wake: None, enabled: true }
+        Self { actor: None, port: None, hold: None, max_hold: None, wake: None, enabled: true }
     }
 }
 
 impl RouteMetadata {
+    /// Of two pairs with one key, the later counts.
     pub fn read<'a>(
         pairs: impl Iterator<Item = (&'a [u8], &'a [u8])>,
     ) -> Result<Self, BadMetadata> {
@@ -43,6 +46,18 @@ impl RouteMetadata {
                     let error = bad(Reason::InvalidDeadline, "hold: write a duration like \"15s\"");
                     route.hold = Some(hold::parse_duration(text).ok_or(error)?);
                 }
+                b"max_hold" => {
+                    let error =
+                        bad(Reason::InvalidDeadline, "max_hold: write a duration like \"15s\"");
+                    route.max_hold = Some(hold::parse_duration(text).ok_or(error)?);
+                }
+                b"port" => {
+                    let error = bad(
+                        Reason::InvalidActor,
+                        "port: write a name in quotes, like \"ide\" or \"3000\"",
+                    );
+                    route.port = Some(text.parse().ok().ok_or(error)?);
+                }
                 b"wake" => {
                     let error = bad(Reason::InvalidActor, "wake: write true or false");
                     route.wake = Some(boolean(value).ok_or(error)?);
@@ -54,7 +69,7 @@ impl RouteMetadata {
                 _ => {
                     return Err(bad(
                         Reason::InvalidActor,
-                        "unknown key; use actor, hold, wake or enabled",
+                        "unknown key; use actor, port, hold, max_hold, wake or enabled",
                     ));
                 }
             }

@@ -2,7 +2,7 @@
 //! It also shows a request that has come back round. The outer listener always overwrites it. The
 //! actor sees it, so it holds nothing secret.
 
-use rouse_proto::{ActorId, v1::Mode};
+use rouse_proto::{ActorId, Endpoint, v1::Mode};
 
 use crate::{Millis, hold, refusal::Form, request::Request};
 
@@ -19,7 +19,9 @@ pub struct Ticket(Request);
 impl Ticket {
     pub fn write(request: &Request, address: &str) -> String {
         let mut text = String::with_capacity(96);
-        text.extend([request.actor.as_str(), " ", address]);
+        text.push_str(request.actor.as_str());
+        text.extend(request.port.iter().flat_map(|port| [":", port.as_str()]));
+        text.extend([" ", address]);
         let numbers = [
             request.arrived,
             request.deadline - request.arrived,
@@ -47,12 +49,13 @@ impl Ticket {
         let marked = |mark| text.split_once(mark)?.1.split(' ').next();
         let marked_number = |mark| marked(mark).unwrap_or("0").parse::<u16>().ok();
         let mut fields = text.split(' ');
-        let actor = fields.next()?.parse().ok()?;
+        let Endpoint { actor, port } = fields.next()?.parse().ok()?;
         let address = fields.next()?.to_owned();
         let mut number = || hold::parse_number(fields.next()?.as_bytes());
         let arrived = number()?;
         Some(Self(Request {
             actor,
+            port,
             arrived,
             deadline: arrived.checked_add(number()?)?,
             mode: Mode::try_from(i32::try_from(number()?).ok()?).ok()?,

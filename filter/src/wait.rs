@@ -1,10 +1,10 @@
 //! One paused request: when to call the coordinator, and what its answers mean.
 
-use std::{cmp::Ordering, net::SocketAddr};
+use std::{cmp::Ordering, collections::BTreeMap, net::SocketAddr};
 
 use prost::Message;
 use rouse_proto::{
-    Reason,
+    PortName, Reason,
     v1::{WakeRequest, WakeResponse, wake_response::Outcome},
 };
 
@@ -77,8 +77,12 @@ pub enum Answer {
 }
 
 impl Answer {
-    pub fn decode(bytes: &[u8]) -> Self {
+    /// `port` is the one that was asked for.
+    pub fn decode(bytes: &[u8], port: Option<&PortName>) -> Self {
         match WakeResponse::decode(bytes).ok().and_then(|response| response.outcome) {
+            Some(Outcome::Route(route)) if route.port != port.map_or("", PortName::as_str) => {
+                Self::Lost
+            }
             Some(Outcome::Route(route)) if route.address.parse::<SocketAddr>().is_ok() => {
                 Self::Route {
                     place: Place { address: route.address, identity: route.identity },
@@ -103,6 +107,7 @@ pub struct Wait {
     /// For the ready check.
     pub host: String,
     pub origin: String,
+    pub context: BTreeMap<String, String>,
     /// The actor's own, if a refusal brought it.
     pub waiting_page: String,
     pub started: Millis,
@@ -120,6 +125,7 @@ impl Wait {
             request,
             host: String::new(),
             origin: String::new(),
+            context: BTreeMap::new(),
             waiting_page: String::new(),
             started: now,
             called: now,
@@ -154,6 +160,8 @@ impl Wait {
             host: self.host.clone(),
             reports_use: true,
             origin: self.origin.clone(),
+            port: self.request.port.as_ref().map(PortName::to_string).unwrap_or_default(),
+            context: self.context.clone(),
             shows_waiting_page: matches!(self.request.form, Form::WaitingPage | Form::Poll),
         }
         .encode_to_vec()

@@ -2,7 +2,7 @@ use std::{fmt, net::Ipv4Addr, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{ActorId, actor::is_label};
+use crate::{ActorId, Endpoint, actor::is_label};
 
 /// The DNS name in an authority: lower case, with no port and no trailing dot.
 /// `None` for an IP address and for anything that is not a name.
@@ -18,7 +18,7 @@ pub fn normalize_host(authority: &[u8]) -> Option<String> {
     is_name.then(|| host.to_ascii_lowercase())
 }
 
-/// A host name with `{name}`, and optionally `{space}`, in it. A label holds at most one of
+/// A host name with `{name}`, and optionally `{space}` and `{port}`, in it. A label holds at most one of
 /// them, so a host can match in only one way.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
@@ -37,6 +37,7 @@ enum Label {
 enum Part {
     Name,
     Space,
+    Port,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -48,7 +49,12 @@ impl HostPattern {
 
     /// The actor that a normalized host names.
     pub fn actor(&self, host: &str) -> Option<ActorId> {
-        let (mut name, mut space) = (None, None);
+        self.endpoint(host).map(|endpoint| endpoint.actor)
+    }
+
+    /// The same, with the port that it names.
+    pub fn endpoint(&self, host: &str) -> Option<Endpoint> {
+        let (mut name, mut space, mut port) = (None, None, None);
         let mut given = host.split('.');
         for label in &self.labels {
             let given = given.next()?;
@@ -61,6 +67,7 @@ impl HostPattern {
                     match part {
                         Part::Name => name = Some(value),
                         Part::Space => space = Some(value),
+                        Part::Port => port = Some(value),
                     }
                 }
             }
@@ -68,22 +75,20 @@ impl HostPattern {
         if given.next().is_some() {
             return None;
         }
-        ActorId::from_parts(space, name?).ok()
+        Endpoint::from_parts(space, name?, port)
     }
 
-    /// The host of an actor; `None` if the pattern needs a space and the actor has none.
+    /// The host of an actor; `None` if the pattern needs a port, or a space that the actor lacks.
     pub fn host(&self, actor: &ActorId) -> Option<String> {
         let host = self.text.replace("{name}", actor.name());
-        match actor.space() {
-            Some(space) => Some(host.replace("{space}", space)),
-            None => (!host.contains("{space}")).then_some(host),
-        }
+        let host = host.replace("{space}", actor.space().unwrap_or("{space}"));
+        (!host.contains('{')).then_some(host)
     }
 }
 
 impl Label {
     fn parse(text: &str) -> Result<Self, InvalidPattern> {
-        let found = [(Part::Name, "{name}"), (Part::Space, "{space}")]
+        let found = [(Part::Name, "{name}"), (Part::Space, "{space}"), (Part::Port, "{port}")]
             .into_iter()
             .find_map(|(part, mark)| Some((part, text.split_once(mark)?)));
         match found {
@@ -92,7 +97,7 @@ impl Label {
                 Ok(Self::Part { part, prefix: prefix.to_owned(), suffix: suffix.to_owned() })
             }
             _ => Err(InvalidPattern(
-                "each part between dots must be a DNS label with at most one of {name} and {space}, and no port",
+                "each part between dots must be a DNS label with at most one of {name}, {space} and {port}, and no :PORT",
             )),
         }
     }
@@ -103,8 +108,11 @@ impl FromStr for HostPattern {
 
     fn from_str(text: &str) -> Result<Self, InvalidPattern> {
         let text = text.strip_suffix('.').unwrap_or(text).to_ascii_lowercase();
-        if text.matches("{name}").count() != 1 || text.matches("{space}").count() > 1 {
-            return Err(InvalidPattern("it needs {name} once, and {space} at most once"));
+        let count = |mark| text.matches(mark).count();
+        if count("{name}") != 1 || count("{space}") > 1 || count("{port}") > 1 {
+            return Err(InvalidPattern(
+                "it needs {name} once, and {space} and {port} at most once",
+            ));
         }
         let labels = text.split('.').map(Label::parse).collect::<Result<_, _>>()?;
         Ok(Self { text, labels })

@@ -1,13 +1,17 @@
 //! What the filter and the coordinator both speak. Everything but the `grpc` feature builds for wasm32.
 
 mod actor;
+mod endpoint;
 mod grpc_timeout;
 mod host;
+mod path;
 mod reason;
 
 pub use actor::{ActorId, InvalidActor};
+pub use endpoint::{Endpoint, InvalidPort, PortName};
 pub use grpc_timeout::parse_grpc_timeout;
 pub use host::{HostPattern, InvalidPattern, normalize_host};
+pub use path::{InvalidPathPattern, PathPattern};
 pub use reason::Reason;
 
 /// The `rouse.v1` messages.
@@ -22,6 +26,9 @@ pub const SERVICE: &str = "rouse.v1.Coordinator";
 
 /// Request headers that travel from the client to the coordinator and on to the backend.
 pub const TRACE_HEADERS: [&str; 3] = ["x-request-id", "traceparent", "tracestate"];
+
+/// The most bytes of names and values in a request's context.
+pub const LARGEST_CONTEXT: usize = 4096;
 
 /// Response headers by which an address says that it did not act on a request.
 pub const STALE_HEADERS: [&str; 2] = ["x-rouse-stale", "x-ate-assignment-stale"];

@@ -1,13 +1,13 @@
 //! A real Envoy.
 
 use std::{
-    fs,
+    env, fs,
     net::SocketAddr,
     path::{Path, PathBuf},
     process::Command,
 };
 
-use serde_json::Value;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::{
@@ -33,9 +33,39 @@ impl Bootstrap {
         Self { yaml: String::new(), listen, admin, folder, workers: 1 }
     }
 
-    /// Exactly what `rouse envoy-config` prints.
+    /// Exactly what `rouse envoy-config` prints, unless `OWN_CONFIG` asks for the example instead.
     pub async fn generate(coordinators: &[SocketAddr], flags: &[impl AsRef<str>]) -> Self {
-        Self::generate_with(rouse("envoy-config"), &filter_module(), coordinators, flags).await
+        let generated =
+            Self::generate_with(rouse("envoy-config"), &filter_module(), coordinators, flags).await;
+        if env::var_os("OWN_CONFIG").is_none() {
+            return generated;
+        }
+        let mut keys = Value::Null;
+        generated
+            .edit(|config| edit_filter(first_listener(config), |filter| keys = filter.clone()));
+        Self::own(coordinators).edit(|config| {
+            edit_filter(first_listener(config), |filter| {
+                for key in ["hold", "max_hold", "no_wake_paths"] {
+                    filter[key] = keys[key].clone();
+                }
+            });
+        })
+    }
+
+    /// `envoy/own-config.yaml`, with only its addresses and the module's path changed.
+    pub fn own(coordinators: &[SocketAddr]) -> Self {
+        let this = Self::empty();
+        let endpoints: Vec<_> =
+            coordinators.iter().map(|address| endpoint(*address).to_string()).collect();
+        let yaml = include_str!("../../envoy/own-config.yaml")
+            .replace("value: 8080", &format!("value: {}", this.listen.number()))
+            .replace("value: 9901", &format!("value: {}", this.admin.number()))
+            .replace(
+                "endpoint: { address: { socket_address: { address: 127.0.0.1, port_value: 7400 } } }",
+                &endpoints.join("\n        - "),
+            )
+            .replace("dist/rouse_filter.wasm", &filter_module().to_string_lossy());
+        Self { yaml, ..this }
     }
 
     /// `command` is some build's `rouse envoy-config`.
@@ -125,6 +155,18 @@ impl Envoy {
     pub async fn until_healthy_coordinators(&self, count: usize) {
         self.until_stat("cluster.rouse.membership_healthy", count as u64).await;
     }
+}
+
+pub fn socket(address: SocketAddr) -> Value {
+    json!({"socket_address": {"address": address.ip(), "port_value": address.port()}})
+}
+
+pub fn endpoint(address: SocketAddr) -> Value {
+    json!({"endpoint": {"address": socket(address)}})
+}
+
+pub fn first_listener(config: &mut Value) -> &mut Value {
+    &mut config["static_resources"]["listeners"][0]
 }
 
 /// The connection manager of a listener in a generated config.

@@ -85,7 +85,12 @@ impl Folder {
     /// As a user in this folder would run it.
     pub fn rouse(&self, words: &[&str]) -> Command {
         let mut command = rouse(words[0]);
-        command.args(&words[1..]).current_dir(self.0.path()).env("PATH", program_path());
+        command.args(&words[1..]);
+        self.as_typed_here(command)
+    }
+
+    pub fn as_typed_here(&self, mut command: Command) -> Command {
+        command.current_dir(self.0.path()).env("PATH", program_path());
         command.env("HOME", self.path("home")).env_remove("XDG_STATE_HOME");
         command.env("ENVOY_BIN", tool("envoy").get_program()).env("ROUSE_SECRET", "hidden");
         command
@@ -96,9 +101,27 @@ impl Folder {
     }
 
     pub async fn run(self, flags: &[&str]) -> Run {
+        self.run_under(&[], flags).await
+    }
+
+    /// For programs that will not run as root. It is then the user `ordinary`, in a namespace.
+    pub async fn run_as_ordinary_user(self, flags: &[&str]) -> Run {
+        if !rustix::process::geteuid().is_root() {
+            return self.run(flags).await;
+        }
+        self.write("passwd", "ordinary:x:1000:1000::/:/bin/sh\n");
+        let script = "mount --bind passwd /etc/passwd && exec unshare --map-user=1000 --map-group=1000 \"$@\"";
+        self.run_under(&["unshare", "--mount", "--map-root-user", "sh", "-c", script, "-"], flags)
+            .await
+    }
+
+    async fn run_under(self, wrapper: &[&str], flags: &[&str]) -> Run {
         let listen = Port::free();
         let fixed = ["run", "--state-dir=state", &format!("--listen={listen}")];
-        let process = Process::start(self.rouse(&[&fixed, flags].concat()));
+        let rouse = self.rouse(&[&fixed, flags].concat());
+        let mut command = Command::new("env");
+        command.args(wrapper).arg(rouse.get_program()).args(rouse.get_args());
+        let process = Process::start(self.as_typed_here(command));
         let run = Run { process, listen, folder: self };
         run.until_serving(1).await;
         run

@@ -31,6 +31,7 @@ pub type Tls = Arc<Mutex<Arc<ServerConfig>>>;
 pub struct Peer {
     pub address: SocketAddr,
     pub certificate: Option<Vec<u8>>,
+    pub server_name: Option<String>,
 }
 
 pub struct Server {
@@ -111,16 +112,18 @@ impl Shared {
         let _ = tcp.set_nodelay(true);
         let go_away = self.go_away.lock().clone();
         let tls = self.tls.as_ref().map(|tls| TlsAcceptor::from(tls.lock().clone()));
-        let (io, certificate) = match tls {
-            None => (Either::Left(tcp), None),
+        let (io, certificate, server_name) = match tls {
+            None => (Either::Left(tcp), None, None),
             Some(tls) => {
                 let Ok(stream) = tls.accept(tcp).await else { return };
                 let chain = stream.get_ref().1.peer_certificates().unwrap_or_default();
                 let certificate = chain.first().map(|leaf| leaf.to_vec());
-                (Either::Right(stream), certificate)
+                let server_name = stream.get_ref().1.server_name().map(str::to_owned);
+                (Either::Right(stream), certificate, server_name)
             }
         };
-        let (peer, hang_up) = (Peer { address, certificate }, CancellationToken::new());
+        let (peer, hang_up) =
+            (Peer { address, certificate, server_name }, CancellationToken::new());
         let service = Connection { handler: self.handler.clone(), peer, hang_up: hang_up.clone() };
         let mut builder = auto::Builder::new(self.clone());
         builder.http1().max_headers(MOST_HEADERS);

@@ -1,11 +1,12 @@
 //! The platform that runs the actors.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, net::SocketAddr, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use rouse_proto::{ActorId, Reason};
+use rouse_proto::{ActorId, PortName, Reason};
 
 use crate::{
+    ready::ReadyCheck,
     sleep::{Idle, Sighting, millis},
     wake::Trace,
 };
@@ -62,11 +63,33 @@ pub struct Route {
     pub idle: Option<Idle>,
     /// A name that the certificate at the address must have.
     pub identity: Option<Arc<str>>,
+    /// In place of the policy's.
+    pub ready_check: Option<ReadyCheck>,
+    pub named_ports: Option<Arc<NamedPorts>>,
 }
+
+/// More addresses of the same actor, under the same promise. A bad one fails only its own requests.
+pub type NamedPorts = BTreeMap<PortName, Result<SocketAddr, Failure>>;
 
 impl Route {
     pub fn new(address: SocketAddr, ttl: Duration) -> Self {
-        Self { address, ttl, idle: None, identity: None }
+        Self { address, ttl, idle: None, identity: None, ready_check: None, named_ports: None }
+    }
+
+    pub fn address_of(&self, port: &PortName) -> Result<SocketAddr, Failure> {
+        let listed = self.named_ports.as_ref().and_then(|ports| ports.get(port)).cloned();
+        listed.unwrap_or_else(|| {
+            Err(Failure::new(Fault::NotFound, format!("it has no port `{port}`")))
+        })
+    }
+
+    /// Makes it the route to that port, if there is one. An HTTP check is for the actor's own address.
+    pub(crate) fn turn_to(&mut self, port: &PortName, usual_check: &ReadyCheck) {
+        if let Ok(address) = self.address_of(port) {
+            let is_checked = *self.ready_check.as_ref().unwrap_or(usual_check) != ReadyCheck::None;
+            self.address = address;
+            self.ready_check = Some(if is_checked { ReadyCheck::Tcp } else { ReadyCheck::None });
+        }
     }
 
     pub fn sighting(&self) -> Sighting {

@@ -133,7 +133,7 @@ impl Coordinator {
 
     /// What requests for this actor are waiting on, here or on the replica that holds its lease.
     pub async fn peek(&self, actor: &ActorId) -> Reason {
-        let here = self.flights.obstacle(actor);
+        let here = self.flights.obstacle(&actor.clone().into());
         if let Some(reason) = here.or_else(|| Some(self.parts.obstacle(actor)?.reason)) {
             return reason;
         }

@@ -8,7 +8,7 @@ use futures_util::{
 };
 use lru::LruCache;
 use parking_lot::Mutex;
-use rouse_proto::ActorId;
+use rouse_proto::Endpoint;
 use tokio::time::{Instant, timeout};
 
 use crate::{
@@ -17,6 +17,7 @@ use crate::{
     ready::{Hint, Probing, ReadyCheck, probing},
     state::{ActorState, Found},
     surroundings::Surroundings,
+    wake::Trace,
 };
 
 const REMEMBERED_ACTORS: NonZeroUsize = NonZeroUsize::new(20_000).unwrap();
@@ -40,7 +41,7 @@ pub struct Finder {
     outside: Surroundings,
     spaces: Arc<Spaces>,
     places: Pool,
-    actors: Arc<Mutex<LruCache<ActorId, Memory>>>,
+    actors: Arc<Mutex<LruCache<Endpoint, Memory>>>,
 }
 
 impl Finder {
@@ -50,9 +51,9 @@ impl Finder {
     }
 
     /// A host by which the actor is known, for an HTTP ready check.
-    pub fn note_host(&self, actor: &ActorId, host: &Arc<str>) {
-        if !matches!(self.config.policy(actor).ready_check, ReadyCheck::None | ReadyCheck::Tcp) {
-            self.remember(actor, |Memory { hosts, .. }| {
+    pub fn note_host(&self, endpoint: &Endpoint, check: &ReadyCheck, trace: &Trace) {
+        if let (ReadyCheck::HttpAnswer | ReadyCheck::Http(_), Some(host)) = (check, &trace.host) {
+            self.remember(endpoint, |Memory { hosts, .. }| {
                 hosts.retain(|other| other != host);
                 hosts.insert(0, host.clone());
                 hosts.truncate(MOST_HOSTS);
@@ -60,25 +61,26 @@ impl Finder {
         }
     }
 
-    /// The state of an actor, given what the backend has just said of it.
-    pub async fn state(&self, actor: &ActorId, found: Option<Found>, hint: Hint) -> ActorState {
+    /// The state of an actor's address, given what the backend has just said of it.
+    pub async fn state(&self, endpoint: &Endpoint, found: Option<Found>, hint: Hint) -> ActorState {
         let Some(found) = found else {
-            self.actors.lock().peek_mut(actor).map(|memory| memory.passed.take());
+            self.actors.lock().peek_mut(endpoint).map(|memory| memory.passed.take());
             return ActorState::Asleep;
         };
-        let (check, address) = (&self.config.policy(actor).ready_check, found.route.address);
-        let passed = self.actors.lock().peek(actor).and_then(|memory| memory.passed);
+        let (policy, address) = (self.config.policy(&endpoint.actor), found.route.address);
+        let check = found.route.ready_check.as_ref().unwrap_or(&policy.ready_check);
+        let passed = self.actors.lock().peek(endpoint).and_then(|memory| memory.passed);
         let passed = passed.filter(|(at, _)| *at == address).map(|(_, when)| when.elapsed());
         match probing(check, hint, address, passed) {
             Probing::Never => {}
-            Probing::Aside if !self.is_in_doubt(actor, address, hint).await => {
-                self.remember(actor, |memory| {
+            Probing::Aside if !self.is_in_doubt(endpoint, address, hint).await => {
+                self.remember(endpoint, |memory| {
                     memory.passed.as_mut().map(|(_, at)| *at = Instant::now())
                 });
-                (self.outside.spawn)(Box::pin(self.probe(actor, address).map(drop)));
+                (self.outside.spawn)(Box::pin(self.probe(endpoint, check, address).map(drop)));
             }
             Probing::Aside | Probing::First => {
-                if let Err(cause) = self.probe(actor, address).await {
+                if let Err(cause) = self.probe(endpoint, check, address).await {
                     return ActorState::Waking(found, cause);
                 }
             }
@@ -88,33 +90,40 @@ impl Finder {
 
     /// The quick checks. A request with one try cannot afford a refused connection, and a holder
     /// keeps its lease until the actor is ready.
-    async fn is_in_doubt(&self, actor: &ActorId, address: SocketAddr, hint: Hint) -> bool {
-        let Surroundings { prober, store, .. } = &self.outside;
+    async fn is_in_doubt(&self, endpoint: &Endpoint, address: SocketAddr, hint: Hint) -> bool {
+        let (Surroundings { prober, store, .. }, actor) = (&self.outside, &endpoint.actor);
         (hint == Hint::OneTry && prober.probe(actor, &ReadyCheck::Tcp, address, &[]).await.is_err())
             || matches!(timeout(STORE_PATIENCE, store.read(actor)).await, Ok(Ok(Some(_))))
     }
 
     /// Callers share one that is under way.
-    fn probe(&self, actor: &ActorId, address: SocketAddr) -> Shared<Probe> {
-        self.remember(actor, |memory| {
+    fn probe(&self, endpoint: &Endpoint, check: &ReadyCheck, address: SocketAddr) -> Shared<Probe> {
+        self.remember(endpoint, |memory| {
             let under_way = memory.under_way.as_ref().filter(|(at, _)| *at == address);
             under_way.and_then(|(_, probe)| probe.upgrade()).unwrap_or_else(|| {
-                let probe = self.new_probe(actor.clone(), address, memory.hosts.clone()).shared();
+                let hosts = memory.hosts.clone();
+                let probe =
+                    self.new_probe(endpoint.clone(), check.clone(), address, hosts).shared();
                 memory.under_way = probe.downgrade().map(|probe| (address, probe));
                 probe
             })
         })
     }
 
-    fn new_probe(&self, actor: ActorId, address: SocketAddr, hosts: Vec<Arc<str>>) -> Probe {
+    fn new_probe(
+        &self,
+        endpoint: Endpoint,
+        check: ReadyCheck,
+        address: SocketAddr,
+        hosts: Vec<Arc<str>>,
+    ) -> Probe {
         let (prober, places, actors) =
             (self.outside.prober.clone(), self.places.clone(), self.actors.clone());
-        let (check, share) =
-            (self.config.policy(&actor).ready_check.clone(), self.spaces.share(&actor));
+        let share = self.spaces.share(&endpoint.actor);
         Box::pin(async move {
             let _place = places.take(share, Turn::FirstTry).await;
-            let result = prober.probe(&actor, &check, address, &hosts).await;
-            if let Some(memory) = actors.lock().get_mut(&actor) {
+            let result = prober.probe(&endpoint.actor, &check, address, &hosts).await;
+            if let Some(memory) = actors.lock().get_mut(&endpoint) {
                 memory.under_way.take_if(|(at, _)| *at == address);
                 memory.passed = result.is_ok().then(|| (address, Instant::now()));
             }
@@ -122,7 +131,7 @@ impl Finder {
         })
     }
 
-    fn remember<T>(&self, actor: &ActorId, change: impl FnOnce(&mut Memory) -> T) -> T {
-        change(self.actors.lock().get_or_insert_mut_ref(actor, Memory::default))
+    fn remember<T>(&self, endpoint: &Endpoint, change: impl FnOnce(&mut Memory) -> T) -> T {
+        change(self.actors.lock().get_or_insert_mut_ref(endpoint, Memory::default))
     }
 }

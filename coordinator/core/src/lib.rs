@@ -27,7 +27,7 @@ pub use self::{
     coordinator::{Coordinator, Load},
     flight::{FlightStatus, Role},
     surroundings::{Spawn, Surroundings},
-    wake::{Outcome, Trace, Wake},
+    wake::{Outcome, RequestContext, Trace, Wake},
 };
 
 #[cfg(test)]

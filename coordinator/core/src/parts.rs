@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use rouse_proto::ActorId;
+use rouse_proto::{ActorId, Endpoint};
 use tokio::time::Instant;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
@@ -75,20 +75,28 @@ impl Parts {
     /// The state of an actor, given what the backend has just said of it.
     pub async fn state(
         &self,
-        actor: &ActorId,
+        endpoint: &Endpoint,
         mut found: Option<Found>,
         hint: Hint,
         usage: Usage,
+        trace: &Trace,
     ) -> ActorState {
+        let (actor, policy) = (&endpoint.actor, self.config.policy(&endpoint.actor));
+        if let Some(Found { route, .. }) = &mut found {
+            endpoint.port.iter().for_each(|port| route.turn_to(port, &policy.ready_check));
+            if let Some(check) = &route.ready_check {
+                self.finder.note_host(endpoint, check, trace);
+            }
+        }
         // Before any probe, which a half-stopped actor may hang or never pass.
-        if let (Some(found), Some(idle)) = (&mut found, self.config.policy(actor).idle) {
+        if let (Some(found), Some(idle)) = (&mut found, policy.idle) {
             found.pass = match Box::pin(self.fence.admit(actor, found, usage, idle)).await {
                 Admission::Granted(pass) => Some(pass),
                 Admission::LookAgain => None,
                 Admission::Stopping => return ActorState::Stopping,
             };
         }
-        self.finder.state(actor, found, hint).await
+        self.finder.state(endpoint, found, hint).await
     }
 
     /// What a request that has no flight is waiting on.

@@ -88,17 +88,16 @@ struct Request<'a> {
 impl Request<'_> {
     async fn pursue(&mut self) -> Outcome {
         let Wake { actor, mode, forget_failures, trace, .. } = self.wake;
-        if let Some(host) = &trace.host {
-            self.parts.finder.note_host(actor, host);
-        }
+        let endpoint = self.wake.endpoint();
+        self.parts.finder.note_host(&endpoint, &self.parts.config.policy(actor).ready_check, trace);
         if *forget_failures {
             self.parts.setbacks.forget_failed_starts(actor);
         }
         // With no seat, the request's own look still serves an actor that runs.
         let may_wait =
             matches!(mode, Mode::Wait | Mode::IfAwake) && !self.parts.draining.is_cancelled();
-        if may_wait && self.flights.contains(actor) && self.take_seat() {
-            self.passenger = self.flights.join_existing(actor);
+        if may_wait && self.flights.contains(&endpoint) && self.take_seat() {
+            self.passenger = self.flights.join_existing(&endpoint);
         }
         loop {
             let step = match &mut self.passenger {
@@ -144,13 +143,16 @@ impl Request<'_> {
         // Boxed, so that the many requests that wait in flights stay small.
         let mut find = Box::pin(async {
             let found = parts.look_up(actor, turn, Some(*deadline), trace).await?;
+            let endpoint = wake.endpoint();
             let hint = match known_ready {
                 Some(address) => Hint::ReadyAt(address),
-                None if wake.failed_address.is_some() || flights.contains(actor) => Hint::Doubtful,
+                None if wake.failed_address.is_some() || flights.contains(&endpoint) => {
+                    Hint::Doubtful
+                }
                 None if wake.unreplayable => Hint::OneTry,
                 None => Hint::Replayable,
             };
-            Ok(parts.state(actor, found, hint, wake.usage()).await)
+            Ok(parts.state(&endpoint, found, hint, wake.usage(), trace).await)
         });
         loop {
             if let Ok(state) = timeout(PROMPT, &mut find).await {
@@ -173,6 +175,13 @@ impl Request<'_> {
     }
 
     fn on_awake(&mut self, found: Found) -> ControlFlow<Outcome> {
+        if let Some(Err(failure)) = self.wake.port.as_ref().map(|port| found.route.address_of(port))
+        {
+            if failure.fault != Fault::NotFound {
+                warn!(actor = %self.wake.actor, cause = failure.cause, "a named port cannot be used");
+            }
+            return Break(self.refuse(failure.reason()));
+        }
         let address = found.route.address;
         let has_leave = self.parts.config.policy(&self.wake.actor).idle.is_none()
             || found.pass.is_some_and(|pass| pass.serves(self.wake.usage()));
@@ -206,11 +215,11 @@ impl Request<'_> {
         let share = parts.spaces.share(actor);
         let launch = |flight| flight::launch(parts, flights, flight, state, trace);
         if *mode == Mode::Nudge {
-            if flights.nudge(actor, share, launch) {
+            if flights.nudge(&self.wake.endpoint(), share, launch) {
                 return Break(self.refuse(Reason::ResumeInProgress));
             }
         } else if self.take_seat()
-            && let Some(passenger) = flights.join(actor, share, launch)
+            && let Some(passenger) = flights.join(&self.wake.endpoint(), share, launch)
         {
             (self.passenger, self.waited) = (Some(passenger), true);
             return Continue(());

@@ -1,8 +1,8 @@
 //! What a request asks for, and what it gets.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, fmt, net::SocketAddr, sync::Arc, time::Duration};
 
-use rouse_proto::{ActorId, Reason, TRACE_HEADERS, v1::Mode};
+use rouse_proto::{ActorId, Endpoint, PortName, Reason, TRACE_HEADERS, v1::Mode};
 use tokio::time::Instant;
 
 use crate::sleep::Usage;
@@ -10,6 +10,7 @@ use crate::sleep::Usage;
 #[derive(Clone, Debug)]
 pub struct Wake {
     pub actor: ActorId,
+    pub port: Option<PortName>,
     pub mode: Mode,
     pub deadline: Instant,
     pub failed_address: Option<SocketAddr>,
@@ -23,6 +24,10 @@ pub struct Wake {
 }
 
 impl Wake {
+    pub(crate) fn endpoint(&self) -> Endpoint {
+        Endpoint { actor: self.actor.clone(), port: self.port.clone() }
+    }
+
     pub(crate) fn usage(&self) -> Usage {
         match self.mode {
             _ if !self.reports_use => Usage::Unreported,
@@ -58,6 +63,16 @@ pub struct Trace {
     pub origin: Option<Arc<str>>,
     /// The host that named the actor.
     pub host: Option<Arc<str>>,
+    pub context: Option<Arc<RequestContext>>,
+}
+
+/// Headers for the backend's resume. They may hold secrets, so they cannot be printed.
+pub struct RequestContext(pub BTreeMap<String, String>);
+
+impl fmt::Debug for RequestContext {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_set().entries(self.0.keys()).finish()
+    }
 }
 
 impl Trace {

@@ -40,7 +40,8 @@ impl Flags {
         Part::Coordinator.parse::<serve::Flags>(&settings, &given)?.check(&settings)?;
         let warnings = warnings(&settings);
         let rows = settings.directory.listings().map(|Listing { name, spec, .. }| {
-            let hosts: Vec<_> = spec.hosts.iter().map(ToString::to_string).collect();
+            let tcp = spec.tcp.map(|listen| format!("tcp://{listen}"));
+            let hosts: Vec<_> = spec.hosts.iter().map(ToString::to_string).chain(tcp).collect();
             let runs = match &spec.platform {
                 Platform::Command(words) => words.all().join(" "),
                 Platform::Http(url) => url.to_string(),

@@ -3,12 +3,15 @@
 use std::sync::Arc;
 
 use anyhow::ensure;
+use rouse_core::RequestContext;
 use rouse_proto::ActorId;
+use tracing::Level;
 
 use super::{backend_flags::BackendFlags, store_flags::StoreFlags};
 use crate::{
     doctor::{Report, backend::BackendExam, valkey::examine_valkey},
     stores::Stores,
+    telemetry::{Export, logging},
     valkey::ValkeyStore,
 };
 
@@ -21,6 +24,9 @@ pub struct Flags {
     /// Its host, for an HTTP ready check of a program that wants one
     #[arg(long, requires = "actor")]
     host: Option<String>,
+    /// Context for its resume, as a gateway's --pass-header would give; repeatable
+    #[arg(long, value_name = "NAME=VALUE", requires = "actor", value_parser = context_entry)]
+    context: Vec<(String, String)>,
     /// Print the findings as JSON
     #[arg(long)]
     json: bool,
@@ -32,6 +38,8 @@ pub struct Flags {
 
 impl Flags {
     pub async fn run(self) -> anyhow::Result<()> {
+        // What is wrong with a reply, and spoils no route, is only logged.
+        let _output = logging::start(logging::Format::Plain, Level::WARN, Export::Off)?;
         let valkey = self.store.valkey()?.map(ValkeyStore::connect);
         let backend = self.backend.backend.is_some().then(|| self.backend.backend()).transpose()?;
         ensure!(
@@ -53,10 +61,18 @@ impl Flags {
                 policy: self.backend.policy(),
                 prober: Arc::new(self.backend.prober()),
                 host: self.host.map(Arc::from),
+                context: (!self.context.is_empty())
+                    .then(|| Arc::new(RequestContext(self.context.into_iter().collect()))),
                 lookup_timeout: self.backend.lookup_timeout,
             };
             exam.run(self.actor.as_ref(), &mut report).await;
         }
         report.conclude()
     }
+}
+
+fn context_entry(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=')
+        .and_then(|(name, value)| Some((rouse_proto::header_name(name)?, value.into())))
+        .ok_or("write a header's name and a value, like x-user=ann")
 }

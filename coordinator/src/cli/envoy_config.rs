@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::{bail, ensure};
-use rouse_proto::{ActorId, HostPattern, normalize_host};
+use rouse_proto::{ActorId, HostPattern, PathPattern, normalize_host};
 use serde_json::json;
 
 use super::{coordinator_client::CoordinatorTls, values};
@@ -16,6 +16,7 @@ use crate::{
     backend::substrate::Api,
     envoy::{
         Admin, ClientTls, Connect, Gateway, ListenerTls, SUBSTRATE_ACTOR_HEADER, SUBSTRATE_HOSTS,
+        Tcp,
         module::{self, Module},
         secrets::SecretFiles,
     },
@@ -53,9 +54,18 @@ pub struct Flags {
     /// Serve the admin interface's /ready and /stats/prometheus here, and nothing else of it
     #[arg(long, value_name = "IP:PORT", value_parser = values::listen_address)]
     metrics_listen: Option<SocketAddr>,
-    /// How a host names its actor; {space} is optional [default: {name}.{space}.localhost]
+    /// How a host names its actor; {space} and {port} are optional; repeatable [default: {name}.{space}.localhost]
     #[arg(long, value_name = "PATTERN")]
-    host_pattern: Option<HostPattern>,
+    host_pattern: Vec<HostPattern>,
+    /// How a path names its actor, like /sandboxes/{space}/{name}; it wins over the host
+    #[arg(long, value_name = "PATTERN")]
+    path_pattern: Option<PathPattern>,
+    /// Give this header to the backend, from the request that causes a resume; repeatable
+    #[arg(long, value_name = "NAME", value_parser = header_name)]
+    pass_header: Vec<String>,
+    /// Take TCP connections for an actor, or for one of its named ports; repeatable
+    #[arg(long, value_name = "LISTEN=ACTOR[:PORT]", value_parser = tcp)]
+    pub tcp: Vec<Tcp>,
     /// A header whose value, space/name, wins over the host
     #[arg(long, value_name = "NAME", value_parser = header_name)]
     actor_header: Option<String>,
@@ -116,6 +126,9 @@ pub struct Flags {
     /// Do not open the module and certificates, because they exist only where Envoy runs
     #[arg(long)]
     skip_file_checks: bool,
+    /// Print only what to add to an Envoy config of your own
+    #[arg(long)]
+    parts: bool,
     /// Print it as JSON, which Envoy reads too
     #[arg(long)]
     json: bool,
@@ -174,9 +187,13 @@ impl Flags {
             self.connect_listen.is_none() || self.substrate_api == Some(Api::V1),
             "--connect-listen needs --preset substrate --substrate-api v1"
         );
+        ensure!(
+            self.tcp.is_empty() || self.preset.is_none(),
+            "--tcp: remove it; Substrate's actors are reached by --connect-listen"
+        );
         let has_space = |pattern: &HostPattern| pattern.to_string().contains("{space}");
         ensure!(
-            self.preset.is_none() || self.host_pattern.as_ref().is_none_or(has_space),
+            self.preset.is_none() || self.host_pattern.iter().all(has_space),
             "--host-pattern: add {{space}}, since every Substrate actor has an atespace"
         );
         self.hosts().map(drop)
@@ -192,8 +209,10 @@ impl Flags {
         let hold = self.hold.unwrap_or(default_hold.min(self.max_hold));
         // Its clients name the actor by a header, and the host is the actor's own business.
         let is_v1 = substrate == Some(Api::V1);
-        let host_pattern =
-            self.host_pattern.clone().or(default_hosts.parse().ok().filter(|_| !is_v1));
+        let mut host_patterns = self.host_pattern.clone();
+        if host_patterns.is_empty() && !is_v1 {
+            host_patterns.push(default_hosts.parse()?);
+        }
         let secrets = SecretFiles { folder: self.sds_dir.clone(), check: !self.skip_file_checks };
         let mut coordinators = self.coordinator.clone();
         coordinators.sort_unstable();
@@ -208,7 +227,11 @@ impl Flags {
             admin: self.admin,
             metrics_listen: self.metrics_listen,
             coordinators,
-            host_pattern,
+            host_patterns,
+            path_pattern: self.path_pattern,
+            pass_headers: self.pass_header,
+            tcp: self.tcp,
+            is_parts: self.parts,
             actor_header: self.actor_header.or(is_v1.then(|| SUBSTRATE_ACTOR_HEADER.into())),
             connect: self.connect_listen.map(|listen| Connect {
                 listen,
@@ -282,6 +305,7 @@ impl Flags {
         if let Admin::Port(admin) = self.admin {
             all.push(("--admin", admin));
         }
+        all.extend(self.tcp.iter().map(|tcp| ("--tcp", tcp.listen)));
         all.extend(self.metrics_listen.map(|address| ("--metrics-listen", address)));
         all.extend(self.connect_listen.map(|address| ("--connect-listen", address)));
         all
@@ -346,6 +370,12 @@ fn admin(text: &str) -> Result<Admin, String> {
         Some(path) => Ok(Admin::Socket(path.into())),
         None => values::listen_address(text).map(Admin::Port),
     }
+}
+
+fn tcp(text: &str) -> Result<Tcp, String> {
+    let parts =
+        text.split_once('=').ok_or("write LISTEN=ACTOR[:PORT], like 127.0.0.1:15432=demo/db")?;
+    Ok(Tcp { listen: values::listen_address(parts.0)?, endpoint: parts.1.parse()? })
 }
 
 fn client_uri(text: &str) -> Result<String, &'static str> {

@@ -46,7 +46,7 @@ enum Command {
     Ls(actors::ListFlags),
     /// Show an actor's recent wakes, sleeps and failures
     Why(actors::WhyFlags),
-    /// Wake an actor and print its address
+    /// Wake actors and print their addresses
     Wake(wake::Flags),
     /// Put an actor to sleep now, without failing a request
     Sleep(sleep::Flags),

@@ -113,7 +113,10 @@ impl Flags {
         warnings(&settings).iter().for_each(|warning| eprintln!("warning: {warning}"));
         supervise(Plan {
             greeting: greeting(&settings, &gateway, &record),
-            listen: gateway.listen,
+            listens: [gateway.listen]
+                .into_iter()
+                .chain(gateway.tcp.iter().map(|tcp| tcp.listen))
+                .collect(),
             envoy_admin: gateway.admin.clone(),
             bootstrap: gateway.render()?,
             folder,
@@ -228,7 +231,9 @@ fn greeting(settings: &Settings, gateway: &envoy_config::Flags, record: &Record)
         };
         Some(format!("  {name} is at {address}\n"))
     };
-    let mut lines = settings.directory.listings().filter_map(line);
+    let tcp =
+        gateway.tcp.iter().map(|tcp| format!("  {} takes TCP at {}\n", tcp.endpoint, tcp.listen));
+    let mut lines = tcp.chain(settings.directory.listings().filter_map(line));
     let shown: String = lines.by_ref().take(MOST_SHOWN).collect();
     let rest = match lines.count() {
         0 => String::new(),

@@ -54,6 +54,12 @@ impl Part {
                 flags.extend(own);
             }
         }
+        if matches!(self, Self::Gateway) {
+            let listeners = settings.directory.tcp_listeners().into_iter();
+            flags.extend(
+                listeners.map(|(listen, actor)| flag_with("--tcp", format!("{listen}={actor}"))),
+            );
+        }
         Ok(flags)
     }
 
@@ -91,8 +97,9 @@ impl Part {
 }
 
 fn keys(command: &Command) -> impl Iterator<Item = &Arg> {
-    let is_for_file =
-        |arg: &&Arg| !arg.is_hide_set() && !["config", "json"].contains(&arg.get_id().as_str());
+    let is_for_file = |arg: &&Arg| {
+        !arg.is_hide_set() && !["config", "json", "parts"].contains(&arg.get_id().as_str())
+    };
     command.get_arguments().filter(is_for_file)
 }
 

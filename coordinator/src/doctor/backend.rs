@@ -1,13 +1,13 @@
 //! Whether a backend keeps its side of the API.
 
-use std::{sync::Arc, time::Duration};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use rouse_core::{
-    Trace,
+    RequestContext, Trace,
     backend::{Backend, Failure, Fault, Route},
     config::Policy,
     lease::{LeaseGuard, Notice},
-    ready::Prober,
+    ready::{Prober, ReadyCheck},
     sleep::{Change, Token},
 };
 use rouse_proto::{ActorId, Reason};
@@ -28,6 +28,7 @@ pub struct BackendExam {
     pub policy: Policy,
     pub prober: Arc<dyn Prober>,
     pub host: Option<Arc<str>>,
+    pub context: Option<Arc<RequestContext>>,
     pub lookup_timeout: Duration,
 }
 
@@ -87,7 +88,16 @@ impl BackendExam {
         let fix =
             "the lookup gave another address or none; record the actor before /resume answers";
         report.check("a lookup then finds it", found.and_then(|route| stays(route, fix)));
-        report.check("it passes the ready check", self.await_ready(actor, &first).await);
+        let check = first.ready_check.as_ref().unwrap_or(&self.policy.ready_check);
+        let is_ready = self.await_ready(actor, check, first.address).await;
+        report.check("it passes the ready check", is_ready);
+        for (port, address) in first.named_ports.iter().flat_map(|ports| ports.iter()) {
+            let listens = match address {
+                Ok(address) => self.await_ready(actor, &ReadyCheck::Tcp, *address).await,
+                Err(failure) => Err(advice(failure.clone())),
+            };
+            report.check(&format!("its port `{port}` accepts connections"), listens);
+        }
 
         let fix = "a second call gave another address; answer with the running actor's";
         report.check(
@@ -108,7 +118,9 @@ impl BackendExam {
 
     async fn resume(&self, actor: &ActorId, lease: &LeaseGuard) -> Result<Route, String> {
         let token = lease.mint_token(0).await.map_err(|error| error.0)?;
-        let (token, trace) = (token.ok_or("the lease was lost; try again")?, Trace::default());
+        let token = token.ok_or("the lease was lost; try again")?;
+        let mut trace = Trace::default();
+        trace.context = self.context.clone();
         if self.policy.idle.is_some() {
             let change = Change::Resume { token: Token(token) };
             self.stores.records.change(actor, &change).await.map_err(|error| error.0)?;
@@ -120,12 +132,14 @@ impl BackendExam {
             .map_err(advice)
     }
 
-    async fn await_ready(&self, actor: &ActorId, route: &Route) -> Result<(), String> {
+    async fn await_ready(
+        &self,
+        actor: &ActorId,
+        check: &ReadyCheck,
+        address: SocketAddr,
+    ) -> Result<(), String> {
         let give_up = Instant::now() + READY_PATIENCE;
-        while let Err(cause) = self
-            .prober
-            .probe(actor, &self.policy.ready_check, route.address, self.host.as_slice())
-            .await
+        while let Err(cause) = self.prober.probe(actor, check, address, self.host.as_slice()).await
         {
             if Instant::now() >= give_up {
                 return Err(format!(

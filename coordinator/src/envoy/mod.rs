@@ -6,7 +6,7 @@ pub mod secrets;
 use std::{collections::BTreeMap, net::SocketAddr, path::PathBuf, time::Duration};
 
 use minijinja::{Environment, UndefinedBehavior};
-use rouse_proto::{ActorId, HostPattern, Reason, STALE_HEADERS};
+use rouse_proto::{ActorId, Endpoint, HostPattern, PathPattern, Reason, STALE_HEADERS};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -35,7 +35,12 @@ pub struct Gateway {
     pub admin: Admin,
     pub metrics_listen: Option<SocketAddr>,
     pub coordinators: Vec<HostPort>,
-    pub host_pattern: Option<HostPattern>,
+    pub host_patterns: Vec<HostPattern>,
+    pub path_pattern: Option<PathPattern>,
+    pub pass_headers: Vec<String>,
+    pub tcp: Vec<Tcp>,
+    /// Only what an Envoy config of the user's own needs.
+    pub is_parts: bool,
     pub actor_header: Option<String>,
     pub hosts: BTreeMap<String, ActorId>,
     pub hold: Duration,
@@ -66,6 +71,12 @@ pub enum Admin {
     Socket(PathBuf),
 }
 
+#[derive(Clone, Debug)]
+pub struct Tcp {
+    pub listen: SocketAddr,
+    pub endpoint: Endpoint,
+}
+
 #[derive(Clone, Copy)]
 pub struct Connect {
     pub listen: SocketAddr,
@@ -93,6 +104,10 @@ pub struct ClientTls {
 impl Gateway {
     pub fn render(&self) -> anyhow::Result<String> {
         let socket = |peer: &HostPort| json!({"host": peer.host, "port": peer.port});
+        let tcp = |Tcp { listen, endpoint }: &Tcp| {
+            let port = endpoint.port.as_ref().map(ToString::to_string);
+            json!({"listen": socket(&(*listen).into()), "actor": endpoint.actor, "port": port, "name": endpoint.to_string()})
+        };
         let is_name = |peer: &HostPort| peer.host.parse::<std::net::IpAddr>().is_err();
         // A dead address must leave most of the hold for the replay.
         let connect_timeout =
@@ -105,6 +120,8 @@ impl Gateway {
                 Admin::Port(address) => socket(&(*address).into()),
                 Admin::Socket(path) => json!({"path": path}),
             },
+            "is_parts": self.is_parts,
+            "tcp": self.tcp.iter().map(tcp).collect::<Vec<_>>(),
             "metrics_listen": self.metrics_listen.map(|address| socket(&address.into())),
             "coordinators": self.coordinators.iter().map(socket).collect::<Vec<_>>(),
             "coordinators_by_name": self.coordinators.iter().any(is_name),
@@ -174,6 +191,12 @@ impl Gateway {
         if let Some(connect) = self.connect {
             config["connect_port"] = json!(connect.worker_port);
         }
+        if let Some(pattern) = &self.path_pattern {
+            config["path_pattern"] = json!(pattern);
+        }
+        if !self.pass_headers.is_empty() {
+            config["pass_header"] = json!(self.pass_headers);
+        }
         if !self.cors_origins.is_empty() {
             config["cors_origin"] = json!(self.cors_origins);
         }
@@ -186,7 +209,10 @@ impl Gateway {
             for (key, _) in switches.into_iter().filter(|(_, is_on)| *is_on) {
                 config[key] = json!(true);
             }
-            config["host_pattern"] = json!(self.host_pattern);
+            config["host_pattern"] = match &self.host_patterns[..] {
+                [one] => json!(one),
+                patterns => json!(patterns),
+            };
             config["hosts"] = json!(self.hosts);
             config["max_header_bytes"] = json!(HEADER_KIB << 10);
             config["max_headers"] = json!(HEADERS);

@@ -166,7 +166,7 @@ impl Backend for FleetBackend {
             return Ok(None);
         }
         let found = self.0.remotes.of(spec.as_deref())?.lookup(actor, trace).await?;
-        Ok(found.map(|route| under_own_idle(route, spec.as_deref())))
+        Ok(found.map(|route| under_own_keys(route, spec.as_deref())))
     }
 
     async fn resume(&self, actor: &ActorId, token: u64, trace: &Trace) -> Result<Route, Failure> {
@@ -177,7 +177,7 @@ impl Backend for FleetBackend {
             return self.0.start_program(actor, spec, command, trace).await;
         }
         let route = self.0.remotes.of(spec.as_deref())?.resume(actor, token, trace).await?;
-        Ok(under_own_idle(route, spec.as_deref()))
+        Ok(under_own_keys(route, spec.as_deref()))
     }
 
     async fn suspend(&self, actor: &ActorId, token: u64) -> Result<(), SuspendError> {
@@ -212,6 +212,8 @@ impl Backend for FleetBackend {
     }
 }
 
-fn under_own_idle(route: Route, spec: Option<&Spec>) -> Route {
-    Route { idle: spec.and_then(|spec| spec.own_idle).or(route.idle), ..route }
+fn under_own_keys(route: Route, spec: Option<&Spec>) -> Route {
+    let Some(Spec { own_idle, ready, .. }) = spec else { return route };
+    let ready_check = route.ready_check.filter(|_| ready.is_none());
+    Route { idle: own_idle.or(route.idle), ready_check, ..route }
 }

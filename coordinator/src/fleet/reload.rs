@@ -40,11 +40,13 @@ impl Demands {
     }
 }
 
+type Check = dyn Fn(&Settings) -> anyhow::Result<()> + Send + Sync;
+
 pub struct Reloading {
     /// As it was at the start.
     pub first: Settings,
     /// What a file must pass, beside being readable.
-    pub check: Arc<dyn Fn(&Settings) -> anyhow::Result<()> + Send + Sync>,
+    pub check: Arc<Check>,
     /// Where to keep a copy for the next coordinator, in case the file is bad by then.
     pub last_good: Option<PathBuf>,
     pub hangups: Signal,
@@ -83,6 +85,9 @@ impl Reloading {
         self.keep_copy(&new.source);
         if (&new.gateway, &new.coordinator) != (&self.first.gateway, &self.first.coordinator) {
             warn!("changes to `gateway` and `coordinator` need a restart");
+        }
+        if new.directory.tcp_listeners() != self.first.directory.tcp_listeners() {
+            warn!("a change to `tcp` needs a restart");
         }
         let directory = Arc::new(new.directory);
         *fleet.directory.write() = directory.clone();

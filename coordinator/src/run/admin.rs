@@ -26,8 +26,11 @@ pub async fn until_ready(admin: &Admin, path: &str) {
 /// Closes Envoy's listeners, and returns once no request is open.
 pub async fn drain_envoy(admin: &Admin) {
     call(admin, Method::POST, "/drain_listeners").await;
-    let open = || call(admin, Method::GET, "/stats?filter=^http.clients.downstream_rq_active$");
-    while open().await.is_some_and(|count| !count.trim_ascii().ends_with(b": 0")) {
+    let open =
+        || call(admin, Method::GET, "/stats?filter=^http.(clients%7Ctcp).downstream_rq_active$");
+    let has_any =
+        |counts: Bytes| String::from_utf8_lossy(&counts).lines().any(|line| !line.ends_with(": 0"));
+    while open().await.is_some_and(has_any) {
         sleep(POLL).await;
     }
 }

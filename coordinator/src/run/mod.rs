@@ -38,7 +38,7 @@ pub struct Plan {
     pub folder: PathBuf,
     pub envoy: PathBuf,
     pub bootstrap: String,
-    pub listen: SocketAddr,
+    pub listens: Vec<SocketAddr>,
     pub envoy_admin: Admin,
     pub serve_flags: Vec<OsString>,
     pub record: Record,
@@ -147,9 +147,11 @@ impl Run {
         }
         envoy.stop(ENVOY_EXIT_TIME).await;
         // Envoy itself would share the port with another Envoy.
-        TcpListener::bind(plan.listen).with_context(|| {
-            format!("--listen {}: cannot listen there; free it, or choose another", plan.listen)
-        })?;
+        for listen in &plan.listens {
+            let fix = "free it, or choose another with --listen or `tcp`";
+            TcpListener::bind(listen)
+                .with_context(|| format!("{listen}: cannot listen there; {fix}"))?;
+        }
         state::replace(BOOTSTRAP.as_ref(), &plan.bootstrap)?;
         envoy.start()
     }

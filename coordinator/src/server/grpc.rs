@@ -2,9 +2,9 @@
 
 use std::{sync::Arc, time::Duration};
 
-use rouse_core::{Outcome, Wake, sleep::Kept};
+use rouse_core::{Outcome, RequestContext, Wake, sleep::Kept};
 use rouse_proto::{
-    ActorId, Reason, SERVICE,
+    ActorId, LARGEST_CONTEXT, Reason, SERVICE,
     v1::{
         DESCRIPTORS, Draining, Mode, PeekRequest, PeekResponse, Refusal, ReportRequest,
         ReportResponse, ResolveRequest, ResolveResponse, Route, SleepRequest, SleepResponse,
@@ -63,6 +63,7 @@ impl Service {
 #[tonic::async_trait]
 impl coordinator_server::Coordinator for Service {
     async fn wake(&self, request: Request<WakeRequest>) -> Result<Response<WakeResponse>, Status> {
+        let port = request.get_ref().port.clone();
         let wake = read(request);
         let shown =
             wake.as_ref().ok().filter(|wake| wake.comes_back).map(|wake| wake.actor.clone());
@@ -77,6 +78,7 @@ impl coordinator_server::Coordinator for Service {
                     valid_ms: valid.as_millis() as u64,
                     usable_ms: usable.map_or(0, |time| (time.as_millis() as u64).max(1)),
                     waited,
+                    port,
                     identity: identity.as_deref().unwrap_or_default().into(),
                 })
             }
@@ -150,8 +152,15 @@ fn read(request: Request<WakeRequest>) -> Result<Wake, Reason> {
     let origin = &message.origin[..message.origin.floor_char_boundary(LONGEST_ORIGIN)];
     trace.origin = (!origin.is_empty()).then(|| origin.into());
     trace.host = rouse_proto::normalize_host(message.host.as_bytes()).map(|_| message.host.into());
+    let size: usize = message.context.iter().map(|(name, value)| name.len() + value.len()).sum();
+    if size > LARGEST_CONTEXT {
+        return Err(Reason::HeadersTooLarge);
+    }
+    trace.context = (size > 0).then(|| Arc::new(RequestContext(message.context)));
+    let port = Some(message.port).filter(|port| !port.is_empty());
     Ok(Wake {
         actor: message.actor.parse().map_err(|_| Reason::InvalidActor)?,
+        port: port.map(|port| port.parse()).transpose().map_err(|_| Reason::InvalidActor)?,
         // A mode from a later release gets the one that changes nothing.
         mode: Mode::try_from(message.mode).unwrap_or(Mode::NoWake),
         deadline: Instant::now() + hold.min(LONGEST_HOLD),

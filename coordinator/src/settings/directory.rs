@@ -4,6 +4,7 @@ use std::{
     collections::{BTreeMap, HashMap},
     fmt,
     hash::{BuildHasher, Hash},
+    net::SocketAddr,
     str::FromStr,
     sync::Arc,
 };
@@ -83,6 +84,7 @@ impl Directory {
     pub fn new(listings: Vec<Listing>, content: impl Hash) -> Result<Self, Problem> {
         let content_hash = FnvBuildHasher::default().hash_one(content);
         let (mut directory, mut ports) = (Self { content_hash, ..Self::default() }, HashMap::new());
+        let mut listeners = HashMap::new();
         for listing in listings {
             let Listing { key, name, spec } = &listing;
             if let Some(Listing { key: other, .. }) = directory.listings.get(name) {
@@ -100,6 +102,13 @@ impl Directory {
                 let fix = format!("`{other}` has it too; remove it, and use {{port}}");
                 return Err(Problem::new(&["actors", key, "port"], fix));
             }
+            if let Some(other) = spec.tcp.and_then(|listen| listeners.insert(listen, name.clone()))
+            {
+                return Err(Problem::new(
+                    &["actors", key, "tcp"],
+                    format!("`{other}` has it too; choose another"),
+                ));
+            }
             directory.listings.insert(name.clone(), listing);
         }
         Ok(directory)
@@ -112,6 +121,10 @@ impl Directory {
 
     pub fn listings(&self) -> impl Iterator<Item = &Listing> {
         self.listings.values()
+    }
+
+    pub fn tcp_listeners(&self) -> Vec<(SocketAddr, &Name)> {
+        self.listings().filter_map(|listing| Some((listing.spec.tcp?, &listing.name))).collect()
     }
 
     /// Every actor that is named, in order.

@@ -20,8 +20,11 @@ impl Claim {
     pub fn parse(text: &str, owner: &Name) -> Result<Self, String> {
         let text = owner.space().map_or(text.into(), |space| text.replace("{space}", space));
         let Name::One(actor) = owner else {
-            if !text.contains("{name}") || text.contains("{space}") {
-                return Err("a family's host needs {name}, like \"{name}.example.com\"".into());
+            if !text.contains("{name}") || text.contains("{space}") || text.contains("{port}") {
+                return Err(
+                    "a family's host needs {name} and no other part, like \"{name}.example.com\""
+                        .into(),
+                );
             }
             return text.parse().map(Self::Pattern).map_err(|error| error.to_string());
         };

@@ -1,6 +1,6 @@
 //! An actor's keys as they are written. The comments on them go into the JSON Schema.
 
-use std::{borrow::Cow, collections::BTreeMap, fmt, num::NonZero, time::Duration};
+use std::{borrow::Cow, collections::BTreeMap, fmt, net::SocketAddr, num::NonZero, time::Duration};
 
 use rouse_core::{ready::ReadyCheck, sleep::Idle};
 use rouse_proto::v1::PassiveRule;
@@ -26,6 +26,8 @@ pub struct Keys {
     pub hosts: Option<Words>,
     /// The port that it listens on. Default: a free one.
     pub port: Option<NonZero<u16>>,
+    /// An address at which a TCP connection wakes it and is passed on. A change needs a restart.
+    pub tcp: Option<Listen>,
     /// Where its commands run. Default: this file's folder.
     pub dir: Option<String>,
     /// Variables for its commands.
@@ -97,6 +99,7 @@ macro_rules! parsed {
 }
 
 parsed!(Time(Duration), values::duration);
+parsed!(Listen(SocketAddr), values::listen_address);
 parsed!(Hold(Duration), hold);
 parsed!(IdleTime(Idle), values::idle);
 parsed!(Ready(ReadyCheck), values::actor_ready_check);

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
+    net::SocketAddr,
     path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
@@ -31,6 +32,7 @@ pub struct Spec {
     /// Then the gateway's host pattern does not lead to it.
     pub has_own_hosts: bool,
     pub port: Option<u16>,
+    pub tcp: Option<SocketAddr>,
     pub folder: Arc<Path>,
     pub dir: Option<String>,
     pub env: BTreeMap<String, String>,
@@ -152,6 +154,7 @@ impl<'a> Resolver<'a> {
             hosts: self.hosts()?,
             has_own_hosts: self.get(|keys| &keys.hosts).is_some(),
             port: self.get(|keys| &keys.port).filter(|_| is_command).map(|port| port.get()),
+            tcp: self.get(|keys| &keys.tcp).map(|listen| listen.0),
             folder: folder.clone(),
             dir: self.get(|keys| &keys.dir).cloned(),
             env: self.env()?,
@@ -199,6 +202,12 @@ impl<'a> Resolver<'a> {
         }
         let has_port = is_command && self.get(|keys| &keys.port).is_some();
         require(!self.is_family() || !has_port, "port", "a family cannot share one; use {port}")?;
+        let has_tcp = self.get(|keys| &keys.tcp).is_some();
+        require(
+            !self.is_family() || !has_tcp,
+            "tcp",
+            "a connection names no actor, so a family cannot have one",
+        )?;
         let fix = "only a family has them; end the actor's name in {name}";
         require(self.is_family() || own.names.is_none(), "names", fix)?;
         let fix = "give the actors that share it the same `group`";

@@ -1,17 +1,21 @@
 use std::{collections::BTreeMap, rc::Rc};
 
-use rouse_proto::ActorId;
+use rouse_proto::Endpoint;
 
 use super::*;
 use crate::cache::{REFRESH_INTERVAL, RouteCache, Target};
 
-fn actor(number: u8) -> ActorId {
+fn actor(number: u8) -> Endpoint {
     format!("demo/n{number}").parse().unwrap()
 }
 
 fn put(cache: &mut RouteCache, number: u8, address: &str, valid_until: Millis, now: Millis) {
-    let target =
-        Rc::new(Target::new(&actor(number), place(address), &parse_config(json!({})).unwrap(), 0));
+    let target = Rc::new(Target::new(
+        &actor(number).actor,
+        place(address),
+        &parse_config(json!({})).unwrap(),
+        0,
+    ));
     cache.put(&actor(number), target, valid_until, now, &mut fastrand::Rng::with_seed(now));
 }
 

@@ -4,7 +4,7 @@ use super::*;
 fn the_least_config_has_the_documented_defaults() {
     let config = parse_config(json!({})).unwrap();
     assert_eq!((config.hold(), config.max_hold), (15_000, 60_000));
-    assert_eq!(config.host_pattern.unwrap().to_string(), "{name}.{space}.localhost");
+    assert_eq!(config.host_pattern, ["{name}.{space}.localhost".parse().unwrap()]);
     assert!(config.replay.is_none());
 }
 

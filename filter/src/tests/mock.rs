@@ -153,6 +153,14 @@ impl Host for Mock {
         Headers::new()
     }
 
+    fn virtual_host_metadata(&self) -> Headers {
+        Headers::new()
+    }
+
+    fn leads_to_a_cluster(&self) -> bool {
+        true
+    }
+
     fn body_progress(&self) -> BodyProgress {
         self.current(|stream| stream.body)
     }

@@ -8,6 +8,7 @@ mod config;
 mod directory;
 mod formats;
 mod mock;
+mod ports_and_paths;
 mod wait;
 mod worker;
 
@@ -68,8 +69,9 @@ fn admit_on(route: &RouteMetadata, keys: Value, headers: &[(&str, impl AsRef<[u8
     }
     let headers = &mock::Headers::new();
     let arrival = Arrival { config: &config, route, head: &head, headers, time: NOW };
-    let admit = |actor| arrival.admit(&Entry { actor, ..Entry::default() });
-    arrival.name().map_or_else(Admission::Refuse, |question| admit(question.actor))
+    arrival.name().map_or_else(Admission::Refuse, |naming| {
+        arrival.admit(&naming, &Entry { actor: naming.question.actor.clone(), ..Entry::default() })
+    })
 }
 
 fn admit(keys: Value, headers: &[(&str, &str)]) -> Admission {

@@ -11,7 +11,7 @@ use crate::{
 };
 
 fn decode(outcome: Outcome) -> Answer {
-    Answer::decode(&WakeResponse { outcome: Some(outcome) }.encode_to_vec())
+    Answer::decode(&WakeResponse { outcome: Some(outcome) }.encode_to_vec(), None)
 }
 
 fn lent(address: &str, valid_until: Millis) -> Lent {
@@ -34,7 +34,10 @@ fn an_answer_that_makes_no_sense_is_a_lost_call() {
     let named = Route { address: "example.com:80".into(), ..Default::default() };
     assert_eq!(decode(Outcome::Route(named)), Answer::Lost);
     assert_eq!(decode(Outcome::Draining(Draining {})), Answer::Lost);
-    assert_eq!([Answer::decode(b""), Answer::decode(b"\xff")], [Answer::Lost, Answer::Lost]);
+    assert_eq!(
+        [Answer::decode(b"", None), Answer::decode(b"\xff", None)],
+        [Answer::Lost, Answer::Lost]
+    );
 }
 
 #[case]

@@ -107,6 +107,14 @@ impl Host for WasmHost {
         Serialized(abi::property(b"xds\0route_metadata\0filter_metadata\0rouse"))
     }
 
+    fn virtual_host_metadata(&self) -> Serialized {
+        Serialized(abi::property(b"xds\0virtual_host_metadata\0filter_metadata\0rouse"))
+    }
+
+    fn leads_to_a_cluster(&self) -> bool {
+        !abi::property(b"xds\0cluster_name").is_empty()
+    }
+
     fn body_progress(&self) -> BodyProgress {
         let size = abi::property(b"request\0size").first_chunk().copied().unwrap_or_default();
         // A request has a duration once its last byte has come.

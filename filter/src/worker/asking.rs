@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     Millis,
-    admit::{Admission, Arrival},
+    admit::{Admission, Arrival, Naming},
     directory::{Entry, Knowledge, Question},
     hold,
     host::{Host, Pairs, StreamId},
@@ -95,13 +95,13 @@ impl<H: Host> Worker<H> {
 /// What to hold a request as, until the directory has answered.
 pub(super) fn inquire<P: Pairs>(
     arrival: &Arrival<P>,
-    question: Question,
+    naming: Naming,
     kept: Option<Rc<Entry>>,
     start: Start,
 ) -> (Admission, Option<Inquiry>) {
     let known = kept.as_ref().and_then(|entry| entry.actor.clone());
     let actor = known.or_else(|| UNKNOWN.parse().ok());
-    let mut admission = arrival.admit(&Entry { actor, ..Entry::default() });
+    let mut admission = arrival.admit(&naming, &Entry { actor, ..Entry::default() });
     if let Admission::Serve(request) = &mut admission {
         if request.form == Form::WaitingPage {
             request.form = Form::Page;
@@ -111,5 +111,5 @@ pub(super) fn inquire<P: Pairs>(
             request.deadline = request.deadline.min(start.time + PATIENCE);
         }
     }
-    (admission, Some(Inquiry { question, kept, start }))
+    (admission, Some(Inquiry { question: naming.question, kept, start }))
 }

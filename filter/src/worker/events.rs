@@ -35,20 +35,22 @@ impl<H: Host> Worker<H> {
             Caller::Request(stream) => self.attend(stream, Occasion::Answered(body)),
             Caller::Check { question, called } => drop(self.learn_entry(&question, body, called)),
             // Refreshes may overlap, and be answered in any order.
-            Caller::Refresh { actor, called } if self.has_learned_since(&actor, called) => {}
-            Caller::Refresh { actor, called } => match Answer::decode(body) {
-                Answer::Route { place, valid, usable, .. } => {
-                    let (valid_until, is_managed) = (called.saturating_add(valid), usable > 0);
-                    self.learn(&actor, Lent { place, valid_until, is_managed }, now);
+            Caller::Refresh { endpoint, called } if self.has_learned_since(&endpoint, called) => {}
+            Caller::Refresh { endpoint, called } => {
+                match Answer::decode(body, endpoint.port.as_ref()) {
+                    Answer::Route { place, valid, usable, .. } => {
+                        let (valid_until, is_managed) = (called.saturating_add(valid), usable > 0);
+                        self.learn(&endpoint, Lent { place, valid_until, is_managed }, now);
+                    }
+                    Answer::Refusal { reason, .. }
+                        if !reason.is_transient() && reason != Reason::TooManyWaiters =>
+                    {
+                        self.forget(&endpoint);
+                    }
+                    // The route stays until its promise ends.
+                    Answer::Refusal { .. } | Answer::Lost => {}
                 }
-                Answer::Refusal { reason, .. }
-                    if !reason.is_transient() && reason != Reason::TooManyWaiters =>
-                {
-                    self.forget(&actor);
-                }
-                // The route stays until its promise ends.
-                Answer::Refusal { .. } | Answer::Lost => {}
-            },
+            }
             Caller::Report(batch) => self.on_report_answer(&batch, body, now),
             Caller::Peek(actor) => {
                 let response = PeekResponse::decode(body).unwrap_or_default();
@@ -84,8 +86,8 @@ impl<H: Host> Worker<H> {
 
     fn send_refreshes(&mut self, now: Millis) {
         for _ in 0..CALLS_PER_TICK {
-            let Some((actor, message)) = self.refreshes.pop_front() else { return };
-            let caller = Caller::Refresh { actor, called: now };
+            let Some((endpoint, message)) = self.refreshes.pop_front() else { return };
+            let caller = Caller::Refresh { endpoint, called: now };
             self.call("Wake", &message.encode_to_vec(), &[], REFRESH_TIMEOUT, caller);
             self.count(Count::Refresh);
         }

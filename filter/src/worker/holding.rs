@@ -15,7 +15,7 @@ use crate::{
     directory::Entry,
     headers::{self, RequestHead},
     hold,
-    host::{Host, StreamId},
+    host::{Host, Pairs, StreamId},
     obstacles::peek_time,
     refusal::{Form, Refusal},
     request::Request,
@@ -35,12 +35,20 @@ impl<H: Host> Worker<H> {
         &mut self,
         stream: StreamId,
         head: &RequestHead,
+        all_headers: &H::Pairs,
         request: Request,
         inquiry: Option<Inquiry>,
         now: Millis,
     ) {
         let (mut wait, step) = Wait::start(request, now);
         (wait.host, wait.origin) = (head.own_host(), head.origin());
+        let is_whole =
+            headers::gather(&self.config.pass_header, all_headers.pairs(), &mut wait.context);
+        if !is_whole {
+            self.warn(|_| {
+                "rouse left a header out of a request's context, which may have 4 KiB".into()
+            });
+        }
         let trace = head.trace_metadata();
         let mut held =
             Box::new(Held { wait, inquiry, trace, call: None, due: 0, weigh_at: None, cost: 0 });
@@ -102,7 +110,11 @@ impl<H: Host> Worker<H> {
         if let Some(entry) = self.settle_inquiry(held, body) {
             return Err(entry);
         }
-        let answer = if held.inquiry.is_some() { Answer::Lost } else { Answer::decode(body) };
+        let answer = if held.inquiry.is_some() {
+            Answer::Lost
+        } else {
+            Answer::decode(body, held.wait.request.port.as_ref())
+        };
         if answer == Answer::Lost {
             self.count(Count::LostCall);
         }
@@ -163,7 +175,7 @@ impl<H: Host> Worker<H> {
         if request.waited && self.config.pool_key.is_some() {
             self.shared.borrow_mut().wakes.note(actor, held.wait.started, now);
         }
-        let target = self.learn(actor, route, now);
+        let target = self.learn(&request.endpoint(), route, now);
         if *form == Form::Poll {
             self.stop_holding(stream, held);
             self.refund(actor, held.cost);
@@ -182,8 +194,8 @@ impl<H: Host> Worker<H> {
         if request.replays == 0 {
             self.count(if request.waited { Count::Woken } else { Count::LookedUp });
         }
-        let (actor, form, time_held) = (actor.clone(), *form, request.time_held(now));
-        self.sent.insert(stream, Sent { actor, form, time_held, cost });
+        let (endpoint, form, time_held) = (request.endpoint(), *form, request.time_held(now));
+        self.sent.insert(stream, Sent { endpoint, form, time_held, cost });
         self.host.resume();
         Ok(())
     }

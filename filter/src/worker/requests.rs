@@ -55,9 +55,9 @@ impl<H: Host> Worker<H> {
         head.has_body = !start.is_whole && !head.is_upgrade;
 
         let served = match self.admit(&head, &headers, start, &mut entry) {
-            (Admission::Serve(request), None) => self.serve(stream, &head, request, now),
+            (Admission::Serve(request), None) => self.serve(stream, &head, &headers, request, now),
             (Admission::Serve(request), inquiry) => {
-                self.hold(stream, &head, request, inquiry, now);
+                self.hold(stream, &head, &headers, request, inquiry, now);
                 Ok(Flow::Pause)
             }
             (Admission::Refuse(reason), _) => Err(reason),
@@ -87,26 +87,39 @@ impl<H: Host> Worker<H> {
         if self.config.is_internal() {
             return (readmit(head, start.time), None);
         }
-        let route = match RouteMetadata::read(self.host.route_metadata().pairs()) {
-            Ok(route) if route.enabled => route,
-            Ok(_) => return (Admission::Pass, None),
-            Err(bad) => {
-                self.warn(|_| format!("bad rouse route metadata: {}", bad.message));
-                return (Admission::Refuse(bad.reason), None);
-            }
-        };
+        let inherited =
+            self.config.virtual_host_metadata.then(|| self.host.virtual_host_metadata());
+        let own = self.host.route_metadata();
+        let route =
+            match RouteMetadata::read(inherited.iter().flat_map(Pairs::pairs).chain(own.pairs())) {
+                Ok(route) if route.enabled => route,
+                Ok(_) => return (Admission::Pass, None),
+                Err(bad) => {
+                    self.warn(|_| format!("bad rouse route metadata: {}", bad.message));
+                    return (Admission::Refuse(bad.reason), None);
+                }
+            };
         let config = self.config.clone();
         let arrival = Arrival { config: &config, route: &route, head, headers, time: start.time };
-        let question = match arrival.name() {
-            Ok(question) => question,
+        let naming = match arrival.name() {
+            Ok(naming) => naming,
             Err(reason) => return (Admission::Refuse(reason), None),
         };
         if !config.directory {
-            return (arrival.admit(&Entry { actor: question.actor, ..Entry::default() }), None);
+            return (
+                arrival.admit(
+                    &naming,
+                    &Entry { actor: naming.question.actor.clone(), ..Entry::default() },
+                ),
+                None,
+            );
         }
-        match entry.take().map_or_else(|| self.consult(&question, start.time), Verdict::Known) {
-            Verdict::Known(known) => (arrival.admit(entry.insert(known)), None),
-            Verdict::Ask(kept) => inquire(&arrival, question, kept, start),
+        match entry
+            .take()
+            .map_or_else(|| self.consult(&naming.question, start.time), Verdict::Known)
+        {
+            Verdict::Known(known) => (arrival.admit(&naming, entry.insert(known)), None),
+            Verdict::Ask(kept) => inquire(&arrival, naming, kept, start),
         }
     }
 
@@ -114,6 +127,7 @@ impl<H: Host> Worker<H> {
         &mut self,
         stream: StreamId,
         head: &RequestHead,
+        all_headers: &H::Pairs,
         request: Request,
         now: Millis,
     ) -> Result<Flow, Reason> {
@@ -134,30 +148,35 @@ impl<H: Host> Worker<H> {
         }
 
         let Some(target) = self.cached_target(&request, head, now) else {
-            self.hold(stream, head, request, None, now);
+            // Under `existing`, a control plane may answer for a service only until it is awake.
+            if self.config.routing == Routing::Address && !self.host.leads_to_a_cluster() {
+                self.count(Count::Passed);
+                return Ok(Flow::Continue);
+            }
+            self.hold(stream, head, all_headers, request, None, now);
             return Ok(Flow::Pause);
         };
         self.route(stream, &request, &target, now)?;
         self.count(Count::Cached);
         // Any other request fits the replay buffer, so no stale response to it can come this far.
         if request.body_bytes.is_none() || head.is_upgrade {
-            let Request { actor, form, .. } = request;
-            self.sent.insert(stream, Sent { actor, form, time_held: None, cost: 0 });
+            let (endpoint, form) = (request.endpoint(), request.form);
+            self.sent.insert(stream, Sent { endpoint, form, time_held: None, cost: 0 });
         }
         Ok(Flow::Continue)
     }
 
     pub fn on_response_headers(&mut self, stream: StreamId) -> Flow {
-        let Some(Sent { actor, form, time_held, cost }) = self.sent.remove(&stream) else {
+        let Some(Sent { endpoint, form, time_held, cost }) = self.sent.remove(&stream) else {
             // If it is still held, Envoy has answered by itself, after a timeout or a bad frame.
             self.abandon(stream);
             return Flow::Continue;
         };
-        self.refund(&actor, cost);
+        self.refund(&endpoint.actor, cost);
         let head = ResponseHead::read(self.host.response_headers().pairs());
         if self.went_stale(&head) {
-            self.forget(&actor);
-            self.refuse(Reason::StaleRoute, form, Some(&actor), None);
+            self.forget(&endpoint);
+            self.refuse(Reason::StaleRoute, form, Some(&endpoint.actor), None);
             return Flow::Pause;
         }
         // After a replay, the internal listener has already given the longer time.
@@ -180,8 +199,8 @@ impl<H: Host> Worker<H> {
     pub fn on_stream_end(&mut self, stream: StreamId) {
         self.note_end(stream);
         self.abandon(stream);
-        if let Some(Sent { actor, cost, .. }) = self.sent.remove(&stream) {
-            self.refund(&actor, cost);
+        if let Some(Sent { endpoint, cost, .. }) = self.sent.remove(&stream) {
+            self.refund(&endpoint.actor, cost);
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use rouse_proto::{
-    ActorId, Reason,
+    Endpoint, PortName, Reason,
     v1::{Mode, WakeRequest},
 };
 
@@ -29,23 +29,24 @@ impl<H: Host> Worker<H> {
         now: Millis,
     ) -> Option<Rc<Target>> {
         let mut shared = self.shared.borrow_mut();
-        let (cache, actor) = (shared.cache.as_mut()?, &request.actor);
+        let (cache, endpoint) = (shared.cache.as_mut()?, request.endpoint());
         if let Some(failed) = &request.failed_address {
-            cache.remove_address(actor, failed);
+            cache.remove_address(&endpoint, failed);
             return None;
         }
-        let hit = request.replayable.then(|| cache.get(actor, now))??;
+        let hit = request.replayable.then(|| cache.get(&endpoint, now))??;
         // From the tick, since a call made for this request would end with it.
         if hit.wants_refresh && self.refreshes.len() < LONGEST_REFRESH_QUEUE {
             let (mode, host) = (Mode::NoWake.into(), head.own_host());
             let message = WakeRequest {
-                actor: actor.to_string(),
+                actor: request.actor.to_string(),
+                port: request.port.as_ref().map(PortName::to_string).unwrap_or_default(),
                 mode,
                 host,
                 reports_use: true,
                 ..WakeRequest::default()
             };
-            self.refreshes.push_back((actor.clone(), message));
+            self.refreshes.push_back((endpoint, message));
         }
         Some(hit.target)
     }
@@ -53,31 +54,33 @@ impl<H: Host> Worker<H> {
     /// Takes note of an address from a coordinator.
     pub(super) fn learn(
         &mut self,
-        actor: &ActorId,
+        endpoint: &Endpoint,
         Lent { place, valid_until, is_managed }: Lent,
         now: Millis,
     ) -> Rc<Target> {
         let shared = &mut *self.shared.borrow_mut();
-        let wake = shared.wakes.number(actor);
-        let target =
-            Rc::new(Target { is_managed, ..Target::new(actor, place, &self.config, wake) });
+        let wake = shared.wakes.number(&endpoint.actor);
+        let target = Rc::new(Target {
+            is_managed,
+            ..Target::new(&endpoint.actor, place, &self.config, wake)
+        });
         if let Some(cache) = &mut shared.cache {
-            cache.put(actor, target.clone(), valid_until, now, &mut self.rng);
+            cache.put(endpoint, target.clone(), valid_until, now, &mut self.rng);
         }
         target
     }
 
-    pub(super) fn has_learned_since(&self, actor: &ActorId, time: Millis) -> bool {
+    pub(super) fn has_learned_since(&self, endpoint: &Endpoint, time: Millis) -> bool {
         self.shared
             .borrow()
             .cache
             .as_ref()
-            .is_some_and(|cache| cache.has_route_newer_than(actor, time))
+            .is_some_and(|cache| cache.has_route_newer_than(endpoint, time))
     }
 
-    pub(super) fn forget(&mut self, actor: &ActorId) {
+    pub(super) fn forget(&mut self, endpoint: &Endpoint) {
         if let Some(cache) = &mut self.shared.borrow_mut().cache {
-            cache.remove(actor);
+            cache.remove(endpoint);
         }
     }
 

@@ -6,7 +6,7 @@ use std::{
     rc::Rc,
 };
 
-use rouse_proto::{ActorId, v1::WakeRequest};
+use rouse_proto::{ActorId, Endpoint, v1::WakeRequest};
 
 use super::{
     asking::Inquiry,
@@ -40,7 +40,7 @@ pub struct Worker<H> {
     pub(super) retries: Timers,
     pub(super) peeks: Timers,
     pub(super) weighings: Timers,
-    pub(super) refreshes: VecDeque<(ActorId, WakeRequest)>,
+    pub(super) refreshes: VecDeque<(Endpoint, WakeRequest)>,
     /// One to put to the directory at the next tick.
     pub(super) check: Option<Question>,
     pub(super) obstacles: Obstacles,
@@ -68,7 +68,7 @@ pub(super) struct Held {
 
 /// A request that has gone on, and whose response the filter has to see.
 pub(super) struct Sent {
-    pub actor: ActorId,
+    pub endpoint: Endpoint,
     pub form: Form,
     /// Set if it waited for a resume.
     pub time_held: Option<Millis>,
@@ -77,7 +77,7 @@ pub(super) struct Sent {
 
 pub(super) enum Caller {
     Request(StreamId),
-    Refresh { actor: ActorId, called: Millis },
+    Refresh { endpoint: Endpoint, called: Millis },
     Check { question: Question, called: Millis },
     Peek(ActorId),
     Report(Batch),

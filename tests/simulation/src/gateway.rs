@@ -39,6 +39,7 @@ impl Client {
 pub fn wake(actor: ActorId, mode: Mode, deadline: Instant) -> Wake {
     Wake {
         actor,
+        port: None,
         mode,
         deadline,
         failed_address: None,

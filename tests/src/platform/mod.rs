@@ -67,11 +67,14 @@ pub struct Script {
     /// Lookups answer null once a stop has begun, as the API asks.
     pub tells_of_stops: bool,
     pub idle_ms: Option<u64>,
+    /// More fields for a reply that has an address.
+    pub extra: Value,
 }
 
 #[derive(Clone, Debug)]
 pub struct ResumeCall {
     pub token: u64,
+    pub context: Value,
     pub headers: HeaderMap,
     pub peer: Peer,
     pub started: Instant,
@@ -298,6 +301,7 @@ impl Platform {
         }
         let call = ResumeCall {
             token,
+            context: body["context"].clone(),
             peer: head.extensions.get::<Peer>()?.clone(),
             headers: head.headers,
             started: Instant::now(),
@@ -350,7 +354,8 @@ impl Platform {
 
     fn route(&self, actor: &str, host: Option<Arc<Host>>) -> Answer {
         let (address, script) = (host.map(|host| host.address), self.script_of(actor));
-        let route = json!({"address": address, "route_ttl_ms": script.route_ttl_ms, "idle_ms": script.idle_ms});
+        let mut route = json!({"address": address, "route_ttl_ms": script.route_ttl_ms, "idle_ms": script.idle_ms});
+        route.as_object_mut()?.extend(script.extra.as_object().cloned().unwrap_or_default());
         respond(200, route.to_string())
     }
 }

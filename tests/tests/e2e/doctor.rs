@@ -5,6 +5,7 @@ use rouse_tests::{
     ports::Port,
     valkey::{Valkey, start_cluster},
 };
+use serde_json::json;
 
 use crate::{A, cli::run_rouse, store_faults::add_user};
 
@@ -102,4 +103,18 @@ async fn the_findings_come_as_json_too() {
         assert_eq!(report["checks"][0]["problem"].is_null(), is_sound, "{report}");
         platform.script_all(|script| script.lookup = Reply::Status(500, ""));
     }
+}
+
+#[tokio::test]
+async fn ports_context_and_an_actors_own_ready_check_are_examined() {
+    let platform = Platform::start();
+    let ports = json!({"ide": platform.run("the/ide").address, "bad": "nowhere"});
+    platform
+        .script(A, |script| script.extra = json!({"named_ports": ports, "ready_check": "ping"}));
+    let flags = ["--backend", &platform.url(), "--actor", A, "--context=X-User=ann"];
+    let finished = run_rouse(&[&["doctor"], &flags[..]].concat()).await;
+    let failed: Vec<_> = finished.stdout.lines().filter(|line| line.starts_with("FAIL")).collect();
+    assert!(matches!(failed[..], [line] if line.contains("named_ports.bad")), "{failed:?}");
+    assert!(finished.stdout.contains("port `ide`") && finished.stderr.contains("`ready_check`"));
+    assert_eq!(platform.resumes(A)[0].context, json!({"x-user": "ann"}));
 }

@@ -5,7 +5,7 @@ use std::fs;
 use rouse_tests::{
     certs::{Authority, Secrets},
     envoy::Bootstrap,
-    process::{filter_module, run, tool},
+    process::{run, tool},
 };
 
 #[tokio::test]
@@ -38,13 +38,11 @@ async fn every_config_is_valid_with_no_warning() {
         ]
         .concat(),
         &["--directory", "--waiting-page", "--cors-origin=*"],
+        &["--tcp=127.0.0.1:1=db:sql", "--path-pattern=/s/{name}", "--pass-header=x-user"],
     ] {
         configs.push((format!("{flags:?}"), Bootstrap::generate(&[], flags).await));
     }
-    let module = filter_module().display().to_string();
-    let yaml =
-        include_str!("../../../envoy/own-config.yaml").replace("dist/rouse_filter.wasm", &module);
-    configs.push(("own-config.yaml".into(), Bootstrap { yaml, ..Bootstrap::empty() }));
+    configs.push(("own-config.yaml".into(), Bootstrap::own(&[([127, 0, 0, 1], 7400).into()])));
 
     for (name, config) in &configs {
         fs::write(config.path("envoy.yaml"), &config.yaml).unwrap();

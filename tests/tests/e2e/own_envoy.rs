@@ -4,17 +4,18 @@ use std::{fs, sync::Arc};
 
 use rouse_proto::Reason;
 use rouse_tests::{
-    client::assert_all_served,
-    envoy::{Bootstrap, connection_manager, edit_filter},
+    certs::Authority,
+    client::{Call, assert_all_served, connect_http2},
+    envoy::{Bootstrap, Envoy, connection_manager, edit_filter, endpoint, first_listener, socket},
     platform::{Platform, Reply},
-    process::filter_module,
+    ports::Port,
     replica::Replica,
     stack::bootstrap_for,
-    wait::until,
+    wait::{ms, until},
 };
 use serde_json::{Value, json};
 
-use crate::A;
+use crate::{A, B};
 
 const SHOP: &str = "demo/shop";
 
@@ -24,19 +25,23 @@ async fn start_backend() -> (Arc<Platform>, Replica) {
     (platform, replica)
 }
 
-/// With only its ports and the module's path changed.
-fn example(replica: &Replica) -> Bootstrap {
-    let bootstrap = Bootstrap::empty();
-    let yaml = include_str!("../../../envoy/own-config.yaml")
-        .replace("value: 8080", &format!("value: {}", bootstrap.listen.number()))
-        .replace("value: 9901", &format!("value: {}", bootstrap.admin.number()))
-        .replace("value: 7400", &format!("value: {}", replica.listen.number()))
-        .replace("dist/rouse_filter.wasm", filter_module().to_str().unwrap());
-    Bootstrap { yaml, ..bootstrap }
+async fn start_example(replica: &Replica, change: impl FnOnce(&mut Value)) -> Envoy {
+    let envoy = example(replica).edit(change).start().await;
+    envoy.until_healthy_coordinators(1).await;
+    envoy
 }
 
-fn listener(config: &mut Value) -> &mut Value {
-    &mut config["static_resources"]["listeners"][0]
+fn example(replica: &Replica) -> Bootstrap {
+    Bootstrap::own(&[replica.listen.address])
+}
+
+fn virtual_host(config: &mut Value, index: usize) -> &mut Value {
+    &mut connection_manager(first_listener(config))["route_config"]["virtual_hosts"][index]
+}
+
+/// The one for actors that speak HTTP/1.
+fn actors_cluster(config: &mut Value) -> &mut Value {
+    &mut config["static_resources"]["clusters"][2]
 }
 
 #[tokio::test]
@@ -55,37 +60,153 @@ async fn the_example_holds_actors_obeys_route_metadata_and_passes_the_rest() {
     shop("/").await.assert_refused(Reason::ActorLocked).assert_ended_at(1000);
     platform.on_resume(SHOP, Reply::Normal);
     shop("/").await.assert_served_by(SHOP);
+}
 
-    // With no replay nothing is cached, whatever the backend promises.
+#[tokio::test]
+async fn the_example_takes_a_herd_and_a_websocket_and_labels_its_counters() {
+    let (platform, replica) = start_backend().await;
+    let envoy = start_example(&replica, |_| {}).await;
+    platform.on_resume(A, Reply::Stall);
+    let http2 = connect_http2(envoy.address).await;
+    let herd: Vec<_> = (0..2500).map(|_| envoy.get(A).hold(60_000).over(&http2).start()).collect();
+    replica.until_metric("rouse_waiters", 2500).await;
+    platform.on_resume(A, Reply::Normal);
+    assert_all_served(herd, A).await;
+
+    assert_eq!(envoy.get(B).path("/websocket").websocket().send().await.status, 101);
+    envoy.get_host("shop.localhost").path("/healthz").send().await;
+    assert!(envoy.admin("/stats/prometheus").await.contains(r#"{reason="actor_asleep"} 1"#));
+}
+
+#[tokio::test]
+async fn with_no_replay_nothing_is_cached_whatever_the_backend_promises() {
+    let (platform, replica) = start_backend().await;
+    let envoy = start_example(&replica, |config| remove_replay(config, json!({}))).await;
     platform.script(A, |script| script.route_ttl_ms = 60_000);
     envoy.get(A).send().await.assert_served_by(A);
     platform.suspend(A).await;
     envoy.get(A).send().await.assert_served_by(A);
 }
 
-#[tokio::test]
-async fn routing_existing_only_holds() {
-    let (platform, replica) = start_backend().await;
-    let service = platform.run("the/service").address;
-    let bootstrap = example(&replica).edit(|config| {
-        edit_filter(listener(config), |filter| filter["routing"] = json!("existing"));
-        let address =
-            json!({"socket_address": {"address": "127.0.0.1", "port_value": service.port()}});
-        let endpoints = json!([{"lb_endpoints": [{"endpoint": {"address": address}}]}]);
-        config["static_resources"]["clusters"][0] = json!({
-            "name": "actors", "load_assignment": {"cluster_name": "actors", "endpoints": endpoints},
-        });
+fn remove_replay(config: &mut Value, new_keys: Value) {
+    edit_filter(first_listener(config), |filter| {
+        let keys = filter.as_object_mut().unwrap();
+        keys.retain(|key, _| key != "replay" && key != "pool_key");
+        keys.extend(new_keys.as_object().unwrap().clone());
     });
-    let reply = bootstrap.start().await.get(A).send().await;
+    virtual_host(config, 1)["routes"] =
+        json!([{"match": {"prefix": "/"}, "route": {"cluster": "actors_http1"}}]);
+}
+
+#[tokio::test]
+async fn routing_existing_only_holds_and_gets_past_a_health_check_that_lags() {
+    let (platform, replica) = start_backend().await;
+    platform.script("the/service", |script| script.listen_delay = ms(3_600_000));
+    let service = platform.run("the/service");
+    let envoy = start_example(&replica, |config| {
+        remove_replay(config, json!({"routing": "existing"}));
+        let endpoints = json!([{"lb_endpoints": [endpoint(service.address)]}]);
+        *actors_cluster(config) = json!({
+            "name": "actors_http1",
+            "load_assignment": {"cluster_name": "actors_http1", "endpoints": endpoints},
+            "health_checks": [{
+                "tcp_health_check": {}, "timeout": "1s", "interval": "60s",
+                "healthy_threshold": 1, "unhealthy_threshold": 1,
+            }],
+            "common_lb_config": {"healthy_panic_threshold": {"value": 1}},
+        });
+    })
+    .await;
+    service.listen();
+    let reply = envoy.get(A).send().await;
     reply.assert_served_by("the/service");
     assert!(reply.held().is_some() && platform.resumes(A).len() == 1);
+    assert_eq!(envoy.stat("cluster.actors_http1.membership_healthy").await, 0);
+}
+
+#[tokio::test]
+async fn a_request_that_envoy_answers_by_itself_wakes_nothing() {
+    let (platform, replica) = start_backend().await;
+    let envoy = start_example(&replica, |config| {
+        virtual_host(config, 1)["routes"] = json!([
+            {"match": {"path": "/direct"}, "direct_response": {"status": 418}},
+            {"match": {"path": "/moved"}, "redirect": {"path_redirect": "/"}},
+        ]);
+    })
+    .await;
+    for (path, status) in [("/direct", 418), ("/moved", 301), ("/no-route", 404)] {
+        assert_eq!(envoy.get(A).path(path).send().await.status, status);
+    }
+    assert_eq!(platform.lookups(A), 0);
+}
+
+#[tokio::test]
+async fn routes_inherit_from_their_virtual_host_and_cap_the_hold() {
+    let (platform, replica) = start_backend().await;
+    let envoy = start_example(&replica, |config| {
+        edit_filter(first_listener(config), |filter| filter["virtual_host_metadata"] = json!(true));
+        let keys = json!({"actor": "not/this", "max_hold": "400ms"});
+        virtual_host(config, 0)["metadata"] = json!({"filter_metadata": {"rouse": keys}});
+    })
+    .await;
+    platform.on_resume(SHOP, Reply::LOCKED);
+    let reply = envoy.get_host("shop.localhost").hold(60_000).send().await;
+    reply.assert_refused(Reason::ActorLocked).assert_ended_at(400);
+}
+
+#[tokio::test]
+async fn keep_sni_leaves_the_clusters_own_server_name() {
+    let authority = Authority::default();
+    let platform = Platform::with_tls(None, Some(authority.issue().server_tls(&[])));
+    let replica = Replica::start(&["--backend", &platform.url()]).await;
+    for (keeps, expected) in [(false, "a.demo"), (true, "own.test")] {
+        let envoy = start_example(&replica, |config| {
+            remove_replay(config, json!({"keep_sni": keeps}));
+            let context =
+                "type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.UpstreamTlsContext";
+            actors_cluster(config)["transport_socket"] =
+                json!({"name": "tls", "typed_config": {"@type": context, "sni": "own.test"}});
+        })
+        .await;
+        assert_eq!(envoy.get(A).send().await.assert_served_by(A).server_name.unwrap(), expected);
+    }
+}
+
+#[tokio::test]
+async fn the_printed_parts_give_a_bare_config_the_cache_replay_and_tcp() {
+    let (platform, replica) = start_backend().await;
+    let tcp = Port::free();
+    let flags = ["--parts", &format!("--tcp={tcp}={B}")];
+    let parts = bootstrap_for(std::slice::from_ref(&replica), &flags).await;
+    let (listen, admin) = (socket(parts.listen.address), socket(parts.admin.address));
+    let merged = parts.edit(|config| {
+        let api = "type.googleapis.com/envoy.extensions.filters";
+        let mut manager = config.as_object_mut().unwrap().remove("connection_manager").unwrap();
+        manager["@type"] = json!(format!("{api}.network.http_connection_manager.v3.HttpConnectionManager"));
+        manager["stat_prefix"] = json!("mine");
+        let router = json!({"name": "router", "typed_config": {"@type": format!("{api}.http.router.v3.Router")}});
+        manager["http_filters"].as_array_mut().unwrap().push(router);
+        let chain = json!({"filters": [{"name": "http", "typed_config": manager}]});
+        let listeners = config["static_resources"]["listeners"].as_array_mut().unwrap();
+        listeners.push(json!({"name": "mine", "address": listen, "filter_chains": [chain]}));
+        config["admin"] = json!({"address": admin});
+    });
+    let envoy = merged.start().await;
+    platform.script(A, |script| script.route_ttl_ms = 60_000);
+    envoy.get(A).send().await.assert_served_by(A);
+    platform.suspend(A).await;
+    envoy.get(A).post("once").send().await.assert_served_by(A);
+    let metrics = envoy.admin("/stats/prometheus").await;
+    assert!(metrics.contains(r#"{outcome="cached"} 1"#), "{metrics}");
+    Call::get(tcp.address, "/").send().await.assert_served_by(B);
 }
 
 #[tokio::test]
 async fn bad_route_metadata_refuses_that_route_and_is_logged() {
     let (_platform, replica) = start_backend().await;
     let bootstrap = example(&replica).edit(|config| {
-        let routes = &mut connection_manager(listener(config))["route_config"]["virtual_hosts"][0];
+        let routes =
+            &mut connection_manager(first_listener(config))["route_config"]["virtual_hosts"][0];
         routes["routes"][2]["metadata"]["filter_metadata"]["rouse"]["hold"] = json!(5);
     });
     let envoy = bootstrap.start().await;
@@ -99,7 +220,7 @@ async fn envoy_rejects_a_bad_filter_config_and_names_the_key() {
     let (_platform, replica) = start_backend().await;
     for (key, value) in [("holds", json!("1s")), ("hold", json!(15)), ("routing", json!("dns"))] {
         let bootstrap = example(&replica)
-            .edit(|config| edit_filter(listener(config), |filter| filter[key] = value));
+            .edit(|config| edit_filter(first_listener(config), |filter| filter[key] = value));
         let mut envoy = bootstrap.launch();
         assert!(!envoy.exit().await.success());
         envoy.logs(&["bad rouse filter configuration", key]).await;

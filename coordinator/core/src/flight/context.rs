@@ -87,7 +87,10 @@ impl Context {
     }
 
     pub async fn state(&self, found: Option<Found>, hint: Hint) -> ActorState {
-        let state = self.parts.state(&self.flight.actor, found, hint, Usage::Ordinary).await;
+        let state = self
+            .parts
+            .state(&self.flight.endpoint(), found, hint, Usage::Ordinary, &self.trace)
+            .await;
         if !matches!(state, ActorState::Awake(_)) {
             self.flight.note_not_awake();
         }

@@ -134,6 +134,8 @@ impl<'a> Bidder<'a> {
             warn!(%actor, "cut off a resume call that still hung after its actor was ready");
         }
         let notice = match verdict {
+            // `Done` says that the actor's own address is ready.
+            Verdict::Awake(_) if self.cx.flight.port.is_some() => Notice::Released,
             Verdict::Awake(_) => Notice::Done,
             Verdict::Failed(reason) => Notice::Reason(*reason),
             Verdict::Dropped => Notice::Released,

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
-use rouse_proto::{ActorId, Reason};
+use rouse_proto::{ActorId, Endpoint, PortName, Reason};
 use serde::{Deserialize, Serialize};
 use tokio::{
     sync::{Notify, oneshot, watch},
@@ -80,6 +80,7 @@ pub enum Demand {
 
 pub struct Flight {
     pub actor: ActorId,
+    pub port: Option<PortName>,
     pub share: Share,
     /// A passenger has left, or a call has ended.
     pub may_be_idle: Notify,
@@ -115,7 +116,7 @@ impl State {
 }
 
 impl Flight {
-    pub fn new(actor: ActorId, share: Share) -> Arc<Self> {
+    pub fn new(Endpoint { actor, port }: Endpoint, share: Share) -> Arc<Self> {
         let state = State {
             passengers: BTreeMap::new(),
             last_number: 0,
@@ -132,6 +133,7 @@ impl Flight {
         };
         Arc::new(Self {
             actor,
+            port,
             share,
             may_be_idle: Notify::new(),
             prompted: Notify::new(),
@@ -139,6 +141,10 @@ impl Flight {
             started: Instant::now(),
             state: Mutex::new(state),
         })
+    }
+
+    pub fn endpoint(&self) -> Endpoint {
+        Endpoint { actor: self.actor.clone(), port: self.port.clone() }
     }
 
     pub fn board(self: &Arc<Self>) -> Passenger {

@@ -1,9 +1,10 @@
-//! The flights of one replica, at most one for each actor.
+//! The flights of one replica, at most one for each address of an actor. Those of one actor
+//! share its lease as the flights of two replicas do.
 
 use std::{collections::HashMap, sync::Arc};
 
 use parking_lot::Mutex;
-use rouse_proto::{ActorId, Reason};
+use rouse_proto::{Endpoint, Reason};
 
 use super::record::{Demand, Flight, FlightStatus, Passenger, Verdict};
 use crate::gate::{Quota, Share};
@@ -12,14 +13,14 @@ use crate::gate::{Quota, Share};
 pub struct Flights(Mutex<Table>);
 
 struct Table {
-    open: HashMap<ActorId, Arc<Flight>>,
+    open: HashMap<Endpoint, Arc<Flight>>,
     quota: Quota,
 }
 
 impl Table {
     fn close(&mut self, flight: &Arc<Flight>) {
-        if self.open.get(&flight.actor).is_some_and(|open| Arc::ptr_eq(open, flight)) {
-            self.open.remove(&flight.actor);
+        if self.open.get(&flight.endpoint()).is_some_and(|open| Arc::ptr_eq(open, flight)) {
+            self.open.remove(&flight.endpoint());
             self.quota.give_back(flight.share);
         }
     }
@@ -30,12 +31,12 @@ impl Flights {
         Self(Mutex::new(Table { open: HashMap::new(), quota: Quota::new(limit) }))
     }
 
-    pub fn contains(&self, actor: &ActorId) -> bool {
-        self.0.lock().open.contains_key(actor)
+    pub fn contains(&self, endpoint: &Endpoint) -> bool {
+        self.0.lock().open.contains_key(endpoint)
     }
 
-    pub fn obstacle(&self, actor: &ActorId) -> Option<Reason> {
-        self.0.lock().open.get(actor).map(|flight| flight.reason())
+    pub fn obstacle(&self, endpoint: &Endpoint) -> Option<Reason> {
+        self.0.lock().open.get(endpoint).map(|flight| flight.reason())
     }
 
     pub fn statuses(&self) -> Vec<FlightStatus> {
@@ -50,9 +51,9 @@ impl Flights {
     }
 
     /// For a request that has not looked at the actor itself.
-    pub fn join_existing(&self, actor: &ActorId) -> Option<Passenger> {
+    pub fn join_existing(&self, endpoint: &Endpoint) -> Option<Passenger> {
         let table = self.0.lock();
-        let flight = table.open.get(actor)?;
+        let flight = table.open.get(endpoint)?;
         flight.prompt();
         Some(flight.board())
     }
@@ -60,35 +61,40 @@ impl Flights {
     /// `None` at the limit. A new flight is given to `launch`.
     pub fn join(
         &self,
-        actor: &ActorId,
+        endpoint: &Endpoint,
         share: Share,
         launch: impl FnOnce(Arc<Flight>),
     ) -> Option<Passenger> {
-        self.enter(actor, share, launch, Flight::board)
+        self.enter(endpoint, share, launch, Flight::board)
     }
 
     /// Asks for one attempt without waiting for it. `false` at the limit.
-    pub fn nudge(&self, actor: &ActorId, share: Share, launch: impl FnOnce(Arc<Flight>)) -> bool {
-        self.enter(actor, share, launch, |flight| flight.nudge()).is_some()
+    pub fn nudge(
+        &self,
+        endpoint: &Endpoint,
+        share: Share,
+        launch: impl FnOnce(Arc<Flight>),
+    ) -> bool {
+        self.enter(endpoint, share, launch, |flight| flight.nudge()).is_some()
     }
 
     fn enter<T>(
         &self,
-        actor: &ActorId,
+        endpoint: &Endpoint,
         share: Share,
         launch: impl FnOnce(Arc<Flight>),
         take_part: impl FnOnce(&Arc<Flight>) -> T,
     ) -> Option<T> {
         let mut table = self.0.lock();
-        if let Some(flight) = table.open.get(actor) {
+        if let Some(flight) = table.open.get(endpoint) {
             return Some(take_part(flight));
         }
         if !table.quota.take(share) {
             return None;
         }
-        let flight = Flight::new(actor.clone(), share);
+        let flight = Flight::new(endpoint.clone(), share);
         let part = take_part(&flight);
-        table.open.insert(actor.clone(), flight.clone());
+        table.open.insert(endpoint.clone(), flight.clone());
         drop(table);
         launch(flight);
         Some(part)
@@ -123,7 +129,7 @@ mod tests {
             let name = |number| actor(&format!("{space}/n{number}"));
             spaces.confirm(&name(0));
             let share = spaces.share(&name(0));
-            assert!((0..count).all(|number| flights.nudge(&name(number), share, drop)));
+            assert!((0..count).all(|number| flights.nudge(&name(number).into(), share, drop)));
             share
         });
         assert_eq!([crowded, quiet].map(|share| flights.slowdown(share, 1000)), [5.01, 1.0]);
@@ -131,8 +137,8 @@ mod tests {
 
     #[test]
     fn a_flight_is_closed_only_when_it_has_no_passenger_and_no_call() {
-        let (flights, actor, mut launched) = (Flights::new(1), actor("a"), None);
-        let share = Spaces::default().share(&actor);
+        let (flights, actor, mut launched) = (Flights::new(1), Endpoint::from(actor("a")), None);
+        let share = Spaces::default().share(&actor.actor);
         let passenger = flights.join(&actor, share, |flight| launched = Some(flight));
         let flight = launched.unwrap();
         let is_wanted =

@@ -157,7 +157,7 @@ fn may_be_starting(parts: &Parts, actor: &ActorId, reading: &Reading) -> bool {
 async fn runs_unready(parts: &Parts, actor: &ActorId) -> bool {
     let look = async {
         let found = parts.look_up(actor, Turn::Again, None, &Trace::default()).await;
-        parts.finder.state(actor, found.unwrap_or(None), Hint::Doubtful).await
+        parts.finder.state(&actor.clone().into(), found.unwrap_or(None), Hint::Doubtful).await
     };
     matches!(timeout(LOOKUP_PATIENCE, look).await, Ok(ActorState::Waking(..)))
 }

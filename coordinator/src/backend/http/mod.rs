@@ -3,20 +3,21 @@
 mod names;
 mod reply;
 
-use std::time::Duration;
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use futures_util::future::join_all;
 use http::{HeaderValue, Method, Request, StatusCode, Uri, header::CONTENT_TYPE};
 use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
 use hyper::body::Incoming;
 use hyper_util::client::legacy::Client;
 use rouse_core::{
     Trace,
-    backend::{Backend, Failure, Page, Route, SuspendError},
+    backend::{Backend, Failure, Fault, Page, Route, SuspendError},
     sleep::Idle,
 };
-use rouse_proto::ActorId;
+use rouse_proto::{ActorId, PortName};
 use serde_json::{Value, json};
 use tokio::time::timeout;
 use tracing::warn;
@@ -119,10 +120,20 @@ impl HttpBackend {
                 Idle::Never
             })
         });
-        Ok(Route {
-            idle,
-            ..Route::new(self.names.address(actor, &located.peer).await?, located.ttl)
-        })
+        let ready_check = located.ready_check.and_then(|check| {
+            check.inspect_err(|cause| warn!(%actor, cause, "ignoring its `ready_check`")).ok()
+        });
+        let address = self.names.address(actor, &located.peer).await?;
+        let resolve = async |(name, peer): (PortName, Result<HostPort, String>)| match peer {
+            Ok(peer) if peer.host == located.peer.host => {
+                (name, Ok(SocketAddr::new(address.ip(), peer.port)))
+            }
+            Ok(peer) => (name, self.names.address(actor, &peer).await),
+            Err(what) => (name, Err(Failure::new(Fault::Broken, what))),
+        };
+        let ports = join_all(located.named_ports.into_iter().map(resolve)).await;
+        let named_ports = (!ports.is_empty()).then(|| Arc::new(ports.into_iter().collect()));
+        Ok(Route { idle, ready_check, named_ports, ..Route::new(address, located.ttl) })
     }
 }
 
@@ -150,7 +161,12 @@ impl Backend for HttpBackend {
     }
 
     async fn resume(&self, actor: &ActorId, token: u64, trace: &Trace) -> Result<Route, Failure> {
-        let located = self.locate(&self.resume, fenced(actor, token), trace).await?;
+        let mut body = fenced(actor, token);
+        if let Some(context) = &trace.context {
+            body["context"] = json!(context.0);
+        }
+        let located = self.locate(&self.resume, body, trace).await;
+        let located = located.map_err(|failure| without_context(failure, trace))?;
         let no_address = || invalid(&self.resume, "`address` is null; answer once the actor runs");
         self.route(actor, located.ok_or_else(no_address)?).await
     }
@@ -173,6 +189,20 @@ impl Backend for HttpBackend {
             Err((_, failure)) => Err(failure),
         }
     }
+}
+
+/// A backend's error may quote the request, and is logged.
+fn without_context(mut failure: Failure, trace: &Trace) -> Failure {
+    const SHORTEST_SECRET: usize = 4;
+    const TELLING_START: usize = 16;
+    for value in trace.context.iter().flat_map(|context| context.0.values()) {
+        // By its start, since the end may have been cut off or escaped.
+        let start = &value[..value.floor_char_boundary(TELLING_START)];
+        if let Some(at) = failure.cause.find(start).filter(|_| start.len() >= SHORTEST_SECRET) {
+            failure.cause.replace_range(at.., "[the rest quotes the request's context]");
+        }
+    }
+    failure
 }
 
 fn fenced(actor: &ActorId, token: u64) -> Value {

@@ -9,13 +9,15 @@ use http::{
 };
 use rouse_core::{
     backend::{Failure, Fault, Page, SuspendError},
+    ready::ReadyCheck,
     sleep::Idle,
 };
+use rouse_proto::PortName;
 use serde::Deserialize;
 use serde_json::Value;
 use tracing::warn;
 
-use crate::net::HostPort;
+use crate::{net::HostPort, values};
 
 const LONGEST_ROUTE_TTL: Duration = Duration::from_secs(86_400);
 
@@ -80,6 +82,8 @@ pub struct Located {
     pub peer: HostPort,
     pub ttl: Duration,
     pub idle: Option<Result<Idle, String>>,
+    pub ready_check: Option<Result<ReadyCheck, &'static str>>,
+    pub named_ports: Vec<(PortName, Result<HostPort, String>)>,
 }
 
 pub fn parse_route(body: &[u8]) -> Result<Option<Located>, String> {
@@ -103,7 +107,31 @@ pub fn parse_route(body: &[u8]) -> Result<Option<Located>, String> {
     };
     let ttl =
         Duration::from_millis(millis("route_ttl_ms").unwrap_or(Ok(0))?).min(LONGEST_ROUTE_TTL);
-    Ok(Some(Located { peer, ttl, idle: millis("idle_ms").map(|millis| millis.map(Idle::from)) }))
+    let given = |field| reply.get(field).filter(|value| !value.is_null());
+    Ok(Some(Located {
+        peer,
+        ttl,
+        idle: millis("idle_ms").map(|millis| millis.map(Idle::from)),
+        ready_check: given("ready_check")
+            .map(|check| values::ready_check(check.as_str().unwrap_or_default())),
+        named_ports: given("named_ports").map(parse_ports).unwrap_or_default(),
+    }))
+}
+
+/// No request could name what is left out.
+fn parse_ports(ports: &Value) -> Vec<(PortName, Result<HostPort, String>)> {
+    let entry = |(name, address): (&String, &Value)| {
+        let peer = address.as_str().unwrap_or_default().parse();
+        Some((
+            name.parse().ok()?,
+            peer.map_err(|fix| format!("`named_ports.{name}` is {address}; {fix}")),
+        ))
+    };
+    let read: Vec<_> = ports.as_object().into_iter().flatten().filter_map(entry).collect();
+    if ports.as_object().is_none_or(|all| all.len() > read.len()) {
+        warn!("`named_ports` must be an object whose keys are DNS labels; the rest is left out");
+    }
+    read
 }
 
 #[cfg(test)]

@@ -2,10 +2,10 @@
 local requests, turn = {}, 0
 
 function init(args)
-  local space, count = args[1], tonumber(args[2])
+  local target, count = args[1], tonumber(args[2])
   for number = 1, count do
-    local host = string.format('n%d.%s.localhost', number - 1, space)
-    requests[number] = wrk.format('GET', '/', { Host = host })
+    local host, path = target:gsub('#', number - 1):match('([^/]*)(.*)')
+    requests[number] = wrk.format('GET', path, { Host = host })
   end
 end
 

@@ -18,7 +18,8 @@ const FIXED_RATE_CONNECTIONS: u32 = 4;
 #[derive(Clone, Copy)]
 pub struct Load {
     pub address: SocketAddr,
-    pub space: &'static str,
+    /// A host and path, in which `#` stands for an actor's number.
+    pub target: &'static str,
     pub actors: u32,
 }
 
@@ -28,7 +29,12 @@ impl Load {
         let mut wrk = tool("wrk");
         wrk.args(["--threads=1", "--duration=10m", &format!("--connections={CONNECTIONS}")]);
         wrk.arg("--script").arg(in_repository("tests/src/bin/bench/hosts.lua"));
-        wrk.args([&format!("http://{}", self.address), "--", self.space, &self.actors.to_string()]);
+        wrk.args([
+            &format!("http://{}", self.address),
+            "--",
+            self.target,
+            &self.actors.to_string(),
+        ]);
         Process::start(wrk)
     }
 
@@ -57,8 +63,9 @@ impl Load {
         tcp.set_read_timeout(Some(Duration::from_secs(20)))?;
         let count = (time.as_secs_f64() * f64::from(FIXED_RATE)) as u32;
         for number in (first..count).step_by(FIXED_RATE_CONNECTIONS as usize) {
-            let host = format!("n{}.{}.localhost", number % self.actors, self.space);
-            let request = format!("GET / HTTP/1.1\r\nhost: {host}\r\n\r\n");
+            let target = self.target.replace('#', &(number % self.actors).to_string());
+            let (host, path) = target.split_once('/').expect("a path");
+            let request = format!("GET /{path} HTTP/1.1\r\nhost: {host}\r\n\r\n");
             let due = start + Duration::from_secs(number.into()) / FIXED_RATE;
             thread::sleep(due.saturating_duration_since(Instant::now()));
             tcp.write_all(request.as_bytes())?;

@@ -9,6 +9,7 @@ mod programs;
 mod rig;
 mod sleep;
 mod stubs;
+mod tcp;
 mod variants;
 mod warm;
 
@@ -34,6 +35,8 @@ enum Part {
     Sleep,
     /// `rouse run` and its programs
     Programs,
+    /// Bulk transfer through `--tcp`
+    Tcp,
 }
 
 #[derive(Parser)]
@@ -82,6 +85,9 @@ async fn main() {
     }
     if wants(Part::Programs) {
         programs::measure().await;
+    }
+    if wants(Part::Tcp) {
+        tcp::measure().await;
     }
     // Last, because it confines this process to some of the cores.
     if wants(Part::Warm) {

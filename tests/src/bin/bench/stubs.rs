@@ -17,6 +17,7 @@ use rouse_tests::{
     server::{Answer, Server, respond},
 };
 use serde::Deserialize;
+use serde_json::json;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpSocket, TcpStream},
@@ -127,7 +128,10 @@ async fn answer(
     let running =
         |ttl: u32| respond(200, format!(r#"{{"address":"{address}","route_ttl_ms":{ttl}}}"#));
     match actor.split_once('/')?.0 {
-        "cached" => return running(60_000),
+        "cached" => {
+            let route = json!({"address": address, "route_ttl_ms": 60_000, "named_ports": {"ide": address}});
+            return respond(200, route.to_string());
+        }
         "uncached" => return running(0),
         "spread" => {
             let number: u32 = actor.strip_prefix("spread/n")?.parse().ok()?;

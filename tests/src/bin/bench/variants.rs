@@ -3,7 +3,7 @@
 use std::{fs, net::SocketAddr, path::Path};
 
 use rouse_tests::{
-    envoy::{Bootstrap, connection_manager},
+    envoy::{Bootstrap, connection_manager, endpoint},
     process::in_repository,
 };
 use serde_json::{Value, json};
@@ -19,6 +19,8 @@ pub enum Design {
     Rouse,
     /// Behind a coordinator that has `--idle`.
     RouseWithSleep,
+    RouseByPath,
+    RouseByPort,
     /// With no overload manager and no labels on its counters.
     RouseUnwatched,
 }
@@ -40,6 +42,8 @@ pub const OTHERS: &[Variant] = &[
     variant("Wasm filter that only sets the address", Design::LeastRouter, "cached", 1),
     variant("Rouse, cached", Design::Rouse, "cached", 1),
     variant("Rouse, cached, sleep on", Design::RouseWithSleep, "cached", 1),
+    variant("Rouse, cached, named by path", Design::RouseByPath, "cached", 1),
+    variant("Rouse, cached, with a named port", Design::RouseByPort, "cached", 1),
     variant("Rouse, cached, no overload manager", Design::RouseUnwatched, "cached", 1),
     variant("ext_proc that answers at once", Design::ExtProc, "cached", 1),
     variant("Rouse, uncached", Design::Rouse, "uncached", 1),
@@ -49,6 +53,23 @@ pub const OTHERS: &[Variant] = &[
 ];
 
 impl Variant {
+    /// For `rouse envoy-config`.
+    pub fn flags(&self) -> &[&str] {
+        match self.design {
+            Design::RouseByPath => &["--path-pattern=/s/{space}/{name}"],
+            Design::RouseByPort => &["--host-pattern={port}.{name}.{space}.localhost"],
+            _ => &[],
+        }
+    }
+
+    pub fn target(&self) -> String {
+        match self.design {
+            Design::RouseByPath => format!("localhost/s/{}/n#/", self.space),
+            Design::RouseByPort => format!("ide.n#.{}.localhost/", self.space),
+            _ => format!("n#.{}.localhost/", self.space),
+        }
+    }
+
     pub fn shape(
         &self,
         generated: Bootstrap,
@@ -57,14 +78,19 @@ impl Variant {
     ) -> Bootstrap {
         let least_router = generated.path("least_router.wasm");
         generated.edit(|config| {
-            if !matches!(self.design, Design::Rouse | Design::RouseWithSleep) {
+            if !matches!(
+                self.design,
+                Design::Rouse | Design::RouseWithSleep | Design::RouseByPath | Design::RouseByPort
+            ) {
                 let top = config.as_object_mut().expect("a bootstrap");
                 top.retain(|key, _| key != "overload_manager" && key != "stats_config");
             }
             match self.design {
-                Design::Rouse | Design::RouseWithSleep | Design::RouseUnwatched => {
-                    keep_idle_connections(config)
-                }
+                Design::Rouse
+                | Design::RouseWithSleep
+                | Design::RouseByPath
+                | Design::RouseByPort
+                | Design::RouseUnwatched => keep_idle_connections(config),
                 Design::LeastRouter => {
                     fs::write(&least_router, assemble_least_router(actor)).expect("it is written");
                     set_module(config, &least_router);
@@ -136,10 +162,8 @@ fn assemble_least_router(actor: SocketAddr) -> Vec<u8> {
 }
 
 /// Each copy of the address has a pool of its own, as each actor has under Rouse.
-fn cluster(name: &str, address: SocketAddr, copies: u32) -> Value {
-    let socket = json!({"address": address.ip(), "port_value": address.port()});
-    let endpoints =
-        vec![json!({"endpoint": {"address": {"socket_address": socket}}}); copies as usize];
+pub fn cluster(name: &str, address: SocketAddr, copies: u32) -> Value {
+    let endpoints = vec![endpoint(address); copies as usize];
     json!({
         "name": name,
         "load_assignment": {"cluster_name": name, "endpoints": [{"lb_endpoints": endpoints}]},

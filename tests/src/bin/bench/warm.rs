@@ -82,13 +82,17 @@ impl Arena {
     }
 
     async fn enter(&self, variant: &'static Variant) -> Contender {
-        let bootstrap = bootstrap_for(&self.rig_for(variant).replicas, &[]).await;
+        let bootstrap = bootstrap_for(&self.rig_for(variant).replicas, variant.flags()).await;
         let bootstrap =
             variant.shape(bootstrap, self.rig.actor.port.address, self.ext_proc.1.address);
         run_on(&self.envoy_core);
         let envoy = bootstrap.start().await;
         run_on(&self.other_cores);
-        let load = Load { address: envoy.address, space: variant.space, actors: variant.actors };
+        let load = Load {
+            address: envoy.address,
+            target: variant.target().leak(),
+            actors: variant.actors,
+        };
         let mut wrk = load.saturate();
         sleep(ms(if variant.actors > 1 { 6000 } else { 1000 })).await;
         wrk.freeze();

@@ -1,0 +1,9 @@
+# Put a password in the file `password`, and then: psql -h 127.0.0.1 -p 15432 -U postgres
+actors:
+  db:
+    command: |
+      [ -d data ] || initdb -U postgres -A scram-sha-256 --pwfile password data
+      exec postgres -D data -p {port} -k ''
+    ready: exec:pg_isready -h 127.0.0.1 -p {port}
+    hosts: []
+    tcp: 127.0.0.1:15432

@@ -1,0 +1,135 @@
+//! Waking on a TCP connection.
+
+use std::{net::SocketAddr, process::Command};
+
+use rouse_tests::{
+    platform::Reply,
+    ports::Port,
+    process,
+    run::{Folder, Run},
+    stack::{Plan, Stack},
+    wait::PATIENCE,
+};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{TcpListener, TcpStream},
+    time::timeout,
+};
+
+use crate::{A, cli::run_rouse};
+
+async fn stack_at(port: &Port) -> Stack {
+    let (serve, envoy) = (&["--ready-check=none"], &[&*format!("--tcp={port}={A}")]);
+    Plan { serve, envoy, ..Plan::default() }.start().await
+}
+
+async fn read_all(tcp: &mut TcpStream) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    timeout(PATIENCE, tcp.read_to_end(&mut bytes)).await.unwrap().unwrap();
+    bytes
+}
+
+#[tokio::test]
+async fn what_a_held_client_sent_arrives_whole_and_so_does_its_half_close() {
+    let (port, server) = (Port::free(), TcpListener::bind("127.0.0.1:0").await.unwrap());
+    let stack = stack_at(&port).await;
+    stack.platform.on_resume(A, Reply::Stall);
+    let sent: Vec<u8> = (0..8_000_000u32).map(|number| (number % 251) as u8).collect();
+    let mut client = TcpStream::connect(port.address).await.unwrap();
+    let send = async {
+        client.write_all(&sent).await.unwrap();
+        client.shutdown().await.unwrap();
+        read_all(&mut client).await
+    };
+    let serve = async {
+        stack.until_waiters(1).await;
+        let route = serde_json::json!({"address": server.local_addr().unwrap()});
+        stack.platform.on_resume(A, Reply::Body(route.to_string()));
+        let (mut tcp, _) = timeout(PATIENCE, server.accept()).await.unwrap().unwrap();
+        assert!(read_all(&mut tcp).await == sent);
+        tcp.write_all(b"got it all").await.unwrap();
+    };
+    assert_eq!(tokio::join!(send, serve).0, b"got it all");
+}
+
+#[tokio::test]
+async fn a_refused_connection_is_closed_logged_and_counted() {
+    let port = Port::free();
+    let stack = stack_at(&port).await;
+    stack.platform.on_resume(A, Reply::Status(403, ""));
+    assert_eq!(read_all(&mut TcpStream::connect(port.address).await.unwrap()).await, b"");
+    stack.envoy.process.logs(&["closed a TCP connection", A, "actor_denied"]).await;
+    assert!(stack.envoy.admin("/stats/prometheus").await.contains(r#"{reason="actor_denied"} 1"#));
+}
+
+#[tokio::test]
+async fn a_bad_listener_or_pattern_is_named() {
+    for flag in [
+        "--tcp=5432",
+        "--tcp=127.0.0.1:1=a_b",
+        "--tcp=127.0.0.1:1=a:",
+        "--tcp=0.0.0.0:8080=a",
+        "--path-pattern=/s/{space}",
+        "--path-pattern=s/{name}",
+        "--host-pattern={port}.test",
+        "--pass-header=a b",
+    ] {
+        let finished = run_rouse(&["envoy-config", flag]).await;
+        let name = flag.split('=').next().unwrap();
+        assert!(
+            !finished.succeeded && finished.stderr.contains(name),
+            "{flag}: {}",
+            finished.stderr
+        );
+    }
+}
+
+/// At a free port in place of the example's own.
+async fn start_example(name: &str, own_port: &str, address: SocketAddr) -> Run {
+    let folder = Folder::of_example(name).await;
+    folder.save(&folder.read("rouse.yaml").replace(own_port, &address.to_string()));
+    folder.run_as_ordinary_user(&["--idle=2s"]).await
+}
+
+async fn shell(run: &Run, script: &str) -> String {
+    let mut command = Command::new("sh");
+    command.args(["-c", script]);
+    let finished = process::run(run.folder.as_typed_here(command)).await;
+    assert!(finished.succeeded, "{script}: {}", finished.stderr);
+    finished.stdout
+}
+
+fn wakes(run: &Run, actor: &str) -> usize {
+    run.process.log().matches(&format!("{actor}: woke")).count()
+}
+
+#[tokio::test]
+async fn psql_wakes_its_database_and_a_silent_session_keeps_it_awake() {
+    let port = Port::free();
+    let run = start_example("postgres", "127.0.0.1:15432", port.address).await;
+    run.folder.write("password", "s3cr3t\n");
+    let psql = format!("psql -qAt postgres://postgres:s3cr3t@{port}");
+    shell(&run, &format!("{psql} -c 'create table notes as select 42'")).await;
+    run.until_state("db", "asleep").await;
+    let session = format!("(echo 'table notes;'; sleep 9; echo 'table notes;') | {psql}");
+    assert_eq!(shell(&run, &session).await, "42\n42\n");
+    run.until_state("db", "asleep").await;
+    assert_eq!(wakes(&run, "db"), 2);
+}
+
+#[tokio::test]
+async fn ssh_wakes_its_server_and_a_silent_session_keeps_it_awake() {
+    let port = Port::free();
+    let run = start_example("ssh", "127.0.0.1:2222", port.address).await;
+    shell(&run, "ssh-keygen -q -N '' -f key && cp key.pub authorized_keys").await;
+    let ssh = format!(
+        "user=$(id -un); [ -e passwd ] && user=ordinary
+        ssh -F none -i key -o StrictHostKeyChecking=no -o UserKnownHostsFile=known -p {} $user@127.0.0.1",
+        port.number()
+    );
+    for command in ["echo hello", "sleep 9; echo hello"] {
+        assert_eq!(shell(&run, &format!("{ssh} '{command}'")).await, "hello\n");
+        run.until_state("shell", "asleep").await;
+    }
+    assert_eq!(wakes(&run, "shell"), 2);
+}
