@@ -129,6 +129,8 @@ pub struct Flags {
     /// Print only what to add to an Envoy config of your own
     #[arg(long)]
     parts: bool,
+    #[arg(skip)]
+    pub is_supervised: bool,
     /// Print it as JSON, which Envoy reads too
     #[arg(long)]
     json: bool,
@@ -232,6 +234,7 @@ impl Flags {
             pass_headers: self.pass_header,
             tcp: self.tcp,
             is_parts: self.parts,
+            is_supervised: self.is_supervised,
             actor_header: self.actor_header.or(is_v1.then(|| SUBSTRATE_ACTOR_HEADER.into())),
             connect: self.connect_listen.map(|listen| Connect {
                 listen,

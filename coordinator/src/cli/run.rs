@@ -197,6 +197,7 @@ impl Flags {
         ];
         flags.extend(defaults.into_iter().filter(|(is_set, _)| !is_set).map(|(_, flag)| flag));
         let mut gateway: envoy_config::Flags = Part::Gateway.parse(settings, &flags)?;
+        gateway.is_supervised = !has("coordinator");
         if gateway.listen.port() == 0 {
             gateway.listen = TcpListener::bind(gateway.listen)?.local_addr()?;
         }

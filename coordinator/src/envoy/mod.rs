@@ -41,6 +41,8 @@ pub struct Gateway {
     pub tcp: Vec<Tcp>,
     /// Only what an Envoy config of the user's own needs.
     pub is_parts: bool,
+    /// Its one coordinator is on this machine. With none to turn to, checks would only cost idle time.
+    pub is_supervised: bool,
     pub actor_header: Option<String>,
     pub hosts: BTreeMap<String, ActorId>,
     pub hold: Duration,
@@ -121,6 +123,7 @@ impl Gateway {
                 Admin::Socket(path) => json!({"path": path}),
             },
             "is_parts": self.is_parts,
+            "is_supervised": self.is_supervised,
             "tcp": self.tcp.iter().map(tcp).collect::<Vec<_>>(),
             "metrics_listen": self.metrics_listen.map(|address| socket(&address.into())),
             "coordinators": self.coordinators.iter().map(socket).collect::<Vec<_>>(),

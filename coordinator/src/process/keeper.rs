@@ -31,6 +31,8 @@ use super::{describe_exit, tree};
 /// In the keeper's folder: how the program ended, and a mark that it has been ready.
 pub const EXIT_FILE: &str = "exit";
 pub const READY_FILE: &str = "ready";
+/// Set to 0 for a keeper. Its allocator would otherwise clear huge pages, which delays each start.
+pub const HUGE_PAGES: &str = "MIMALLOC_ALLOW_THP";
 /// For what a program that has ended by itself leaves behind.
 const LEFTOVERS_TIME: Duration = Duration::from_millis(500);
 /// Output is slowed to 10,000 lines a second, so that a program cannot swamp the coordinator.
@@ -64,7 +66,7 @@ impl Invocation {
         let mut command = Command::new(self.program());
         // They may hold Rouse's own passwords.
         for (name, _) in std::env::vars_os() {
-            if name.as_encoded_bytes().starts_with(b"ROUSE_") {
+            if name.as_encoded_bytes().starts_with(b"ROUSE_") || name == HUGE_PAGES {
                 command.env_remove(name);
             }
         }
@@ -84,7 +86,11 @@ pub fn run(folder: &Path) -> anyhow::Result<()> {
 async fn keep(folder: &Path) -> anyhow::Result<String> {
     setsid()?;
     #[cfg(target_os = "linux")]
-    rustix::process::set_child_subreaper(Some(getpid()))?;
+    {
+        rustix::process::set_child_subreaper(Some(getpid()))?;
+        // The program would inherit that.
+        let _ = rustix::thread::disable_transparent_huge_pages(false);
+    }
     let mut terminate = signal(SignalKind::terminate())?;
     // A program may signal its whole process group.
     let _ignored = [SignalKind::hangup(), SignalKind::interrupt()].map(signal);

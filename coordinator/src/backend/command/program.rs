@@ -20,7 +20,7 @@ use tracing::{info, warn};
 use crate::{
     process::{
         Detached, Port,
-        keeper::{EXIT_FILE, Orders, READY_FILE},
+        keeper::{EXIT_FILE, HUGE_PAGES, Orders, READY_FILE},
         tree,
     },
     state,
@@ -75,7 +75,7 @@ impl Program {
         fs::create_dir(&folder)?;
         save(&folder, &saved)?;
         let (mut command, output) = (Command::new(binary), Output::default());
-        command.arg("keep").arg(&folder).stdin(Stdio::piped());
+        command.arg("keep").arg(&folder).env(HUGE_PAGES, "0").stdin(Stdio::piped());
         let orders = serde_json::to_vec(orders)?;
         let (keeper, stdin) =
             Detached::spawn(&folder.join("keeper"), command, note_line(&saved.actor, &output))?;
