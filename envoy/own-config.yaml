@@ -36,7 +36,7 @@ static_resources:
           route_config:
             virtual_hosts:
             - name: shop
-              domains: [shop.localhost, "shop.localhost:*"]
+              domains: [shop.localhost, "shop.localhost:8080"]
               request_body_buffer_limit: 1048576
               routes:
               - match: { prefix: /static }

@@ -152,6 +152,11 @@ impl Envoy {
         until(&what, async || self.find_stat(name).await == Some(value)).await;
     }
 
+    /// The filter hands its counts over a little later.
+    pub async fn until_sample(&self, text: &str) {
+        until(text, async || self.admin("/stats/prometheus").await.contains(text)).await;
+    }
+
     pub async fn until_healthy_coordinators(&self, count: usize) {
         self.until_stat("cluster.rouse.membership_healthy", count as u64).await;
     }

@@ -25,8 +25,6 @@ fn only_a_request_that_names_no_actor_may_pass() {
     for bad in [&[("x-actor", "a/b/c")][..], &[("x-actor", "a"), ("x-actor", "b")]] {
         assert_eq!(admit(keys.clone(), bad), Admission::Refuse(Reason::InvalidActor));
     }
-    let disabled = RouteMetadata { enabled: false, ..Default::default() };
-    assert_eq!(admit_on(&disabled, json!({}), &[HOST]), Admission::Pass);
 }
 
 #[case]

@@ -75,7 +75,7 @@ async fn the_example_takes_a_herd_and_a_websocket_and_labels_its_counters() {
 
     assert_eq!(envoy.get(B).path("/websocket").websocket().send().await.status, 101);
     envoy.get_host("shop.localhost").path("/healthz").send().await;
-    assert!(envoy.admin("/stats/prometheus").await.contains(r#"{reason="actor_asleep"} 1"#));
+    envoy.until_sample(r#"{reason="actor_asleep"} 1"#).await;
 }
 
 #[tokio::test]
@@ -141,6 +141,24 @@ async fn a_request_that_envoy_answers_by_itself_wakes_nothing() {
 }
 
 #[tokio::test]
+async fn a_route_that_is_not_enabled_is_left_alone() {
+    let (platform, replica) = start_backend().await;
+    let service = platform.run("the/service").address;
+    let envoy = start_example(&replica, |config| {
+        let (route, keys) = (json!({"cluster": "actors_http1"}), json!({"enabled": false}));
+        virtual_host(config, 1)["routes"] = json!([
+            {"match": {"prefix": "/"}, "route": route, "metadata": {"filter_metadata": {"rouse": keys}}},
+        ]);
+        let endpoints = json!([{"lb_endpoints": [endpoint(service)]}]);
+        let assignment = json!({"cluster_name": "actors_http1", "endpoints": endpoints});
+        *actors_cluster(config) = json!({"name": "actors_http1", "load_assignment": assignment});
+    })
+    .await;
+    envoy.get(A).send().await.assert_served_by("the/service");
+    assert_eq!(platform.lookups(A), 0);
+}
+
+#[tokio::test]
 async fn routes_inherit_from_their_virtual_host_and_cap_the_hold() {
     let (platform, replica) = start_backend().await;
     let envoy = start_example(&replica, |config| {
@@ -164,8 +182,9 @@ async fn keep_sni_leaves_the_clusters_own_server_name() {
             remove_replay(config, json!({"keep_sni": keeps}));
             let context =
                 "type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.UpstreamTlsContext";
+            let common = json!({"tls_params": {"tls_maximum_protocol_version": "TLSv1_3"}});
             actors_cluster(config)["transport_socket"] =
-                json!({"name": "tls", "typed_config": {"@type": context, "sni": "own.test"}});
+                json!({"name": "tls", "typed_config": {"@type": context, "sni": "own.test", "common_tls_context": common}});
         })
         .await;
         assert_eq!(envoy.get(A).send().await.assert_served_by(A).server_name.unwrap(), expected);
@@ -196,8 +215,7 @@ async fn the_printed_parts_give_a_bare_config_the_cache_replay_and_tcp() {
     envoy.get(A).send().await.assert_served_by(A);
     platform.suspend(A).await;
     envoy.get(A).post("once").send().await.assert_served_by(A);
-    let metrics = envoy.admin("/stats/prometheus").await;
-    assert!(metrics.contains(r#"{outcome="cached"} 1"#), "{metrics}");
+    envoy.until_sample(r#"{outcome="cached"} 1"#).await;
     Call::get(tcp.address, "/").send().await.assert_served_by(B);
 }
 

@@ -59,7 +59,7 @@ async fn a_refused_connection_is_closed_logged_and_counted() {
     stack.platform.on_resume(A, Reply::Status(403, ""));
     assert_eq!(read_all(&mut TcpStream::connect(port.address).await.unwrap()).await, b"");
     stack.envoy.process.logs(&["closed a TCP connection", A, "actor_denied"]).await;
-    assert!(stack.envoy.admin("/stats/prometheus").await.contains(r#"{reason="actor_denied"} 1"#));
+    stack.envoy.until_sample(r#"{reason="actor_denied"} 1"#).await;
 }
 
 #[tokio::test]
