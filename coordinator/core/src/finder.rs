@@ -64,7 +64,10 @@ impl Finder {
     /// The state of an actor's address, given what the backend has just said of it.
     pub async fn state(&self, endpoint: &Endpoint, found: Option<Found>, hint: Hint) -> ActorState {
         let Some(found) = found else {
-            self.actors.lock().peek_mut(endpoint).map(|memory| memory.passed.take());
+            // A wake through a named port is a new start for the actor's own address too.
+            for one in [endpoint, &endpoint.actor.clone().into()] {
+                self.actors.lock().peek_mut(one).map(|memory| memory.passed.take());
+            }
             return ActorState::Asleep;
         };
         let (policy, address) = (self.config.policy(&endpoint.actor), found.route.address);

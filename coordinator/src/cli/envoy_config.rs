@@ -193,10 +193,21 @@ impl Flags {
             self.tcp.is_empty() || self.preset.is_none(),
             "--tcp: remove it; Substrate's actors are reached by --connect-listen"
         );
-        let has_space = |pattern: &HostPattern| pattern.to_string().contains("{space}");
+        let hosts = self.host_pattern.iter().map(|pattern| ("--host-pattern", pattern.to_string()));
+        let path = self.path_pattern.iter().map(|pattern| ("--path-pattern", pattern.to_string()));
+        for (flag, pattern) in hosts.chain(path).filter(|_| self.preset.is_some()) {
+            ensure!(
+                pattern.contains("{space}"),
+                "{flag}: add {{space}}, since every Substrate actor has an atespace"
+            );
+            ensure!(
+                !pattern.contains("{port}"),
+                "{flag}: remove {{port}}; Substrate lists no ports"
+            );
+        }
         ensure!(
-            self.preset.is_none() || self.host_pattern.iter().all(has_space),
-            "--host-pattern: add {{space}}, since every Substrate actor has an atespace"
+            !self.parts || self.tls_cert.is_none(),
+            "--tls-cert: remove it; with --parts the listener is yours, and so are its TLS and client certificates"
         );
         self.hosts().map(drop)
     }

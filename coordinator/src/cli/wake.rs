@@ -48,7 +48,7 @@ impl Flags {
         // So short a hold may end before the wake has begun.
         let mut outcome = None;
         if self.no_wait || self.hold < NUDGE_TIME {
-            outcome = self.call(endpoint, Mode::Nudge, NUDGE_TIME).await?;
+            outcome = self.call(endpoint, Mode::Nudge, self.hold.max(NUDGE_TIME)).await?;
         }
         let is_starting = |refusal: &Refusal| refusal.reason == Reason::ResumeInProgress.name();
         if outcome.as_ref().is_none_or(|o| matches!(o, Outcome::Refusal(r) if is_starting(r))) {
@@ -65,6 +65,9 @@ impl Flags {
         let took_ms = started.elapsed().as_millis() as u64;
 
         match outcome {
+            Some(Outcome::Route(route)) if endpoint.port.is_some() && route.port.is_empty() => {
+                bail!("{actor}: this coordinator knows no named ports; upgrade it")
+            }
             Some(Outcome::Route(Route { address, waited, .. })) => {
                 print(&match (self.json, waited) {
                     (true, _) => format!(

@@ -141,7 +141,9 @@ impl Gateway {
             "headers": {"kib": HEADER_KIB, "count": HEADERS},
             "reasons": Reason::ALL.iter().map(|reason| (reason.name(), local_reply(*reason))).collect::<BTreeMap<_, _>>(),
             "access_log": self.access_log,
-            "stale_headers": STALE_HEADERS,
+            // Its workers take only their own out of an actor's response.
+            "stale_headers": &STALE_HEADERS[usize::from(self.substrate == Some(Api::V1))..],
+            "is_dual_stack": self.substrate == Some(Api::V1),
             "protocols": if self.substrate.is_some_and(|api| api != Api::V1) { &["http1"][..] } else { &["http1", "http2"] },
             "removed_headers": self.removed_headers(),
             "reuse_connections": self.addresses_can_be_trusted(),

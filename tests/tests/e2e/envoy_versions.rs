@@ -31,7 +31,7 @@ async fn every_config_is_valid_with_no_warning() {
                 "--preset=substrate",
                 "--substrate-api=v1",
                 "--connect-listen=127.0.0.1:1",
-                "--metrics-listen=127.0.0.1:2",
+                "--metrics-listen=[::]:2",
             ],
             &["--tls-cert", &own, "--tls-client-ca", &ca, "--tls-client-uri=spiffe://a/b"][..],
             &upstream,

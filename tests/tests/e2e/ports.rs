@@ -99,18 +99,33 @@ async fn a_resume_gets_the_chosen_headers_and_no_log_does() {
     let envoy = &["--pass-header=X-User", "--pass-header=authorization", "--pass-header=x-large"];
     let serve = &["--log-level=debug"];
     let stack = Plan { replicas: 1, serve, envoy, ..Plan::default() }.start().await;
-    let call = |actor| stack.get(actor).header("x-user", "ann").header("authorization", "s3cr3t");
+    let call =
+        |actor| stack.get(actor).header("x-user", "ann").header("authorization", "Bearer s3cr3t");
     call(A).header("x-large", "x".repeat(5000)).header("cookie", "no").send().await.assert_served();
     let context = &stack.platform.resumes(A)[0].context;
-    assert_eq!(*context, json!({"x-user": "ann", "authorization": "s3cr3t"}));
+    assert_eq!(*context, json!({"x-user": "ann", "authorization": "Bearer s3cr3t"}));
     stack.envoy.process.logs(&["left a header out"]).await;
 
     stack.platform.on_resume(B, Reply::Status(400, "I do not know s3cr3t"));
     call(B).send().await.assert_refused(Reason::ActorFailed);
     let replica = &stack.replicas[0];
-    replica.process.logs(&["I do not know"]).await;
+    replica.process.logs(&["answered 400"]).await;
     let why = replica.admin("/actors/demo/b").send().await.text();
     assert!(![replica.process.log(), stack.envoy.process.log(), why].concat().contains("s3cr3t"));
+}
+
+#[tokio::test]
+async fn a_wake_by_another_port_does_not_pass_the_first_for_ready() {
+    let plan =
+        Plan { replicas: 1, serve: &["--ready-check=http"], envoy: PATTERNS, ..Plan::default() };
+    let stack = plan.start().await;
+    list_ports(&stack, json!({"ide": stack.platform.run(IDE).address}));
+    stack.get(A).send().await.assert_served_by(A);
+    stack.platform.vacate(A);
+    let not_ready = json!({"named_ports": {"ide": stack.platform.run(IDE).address}, "ready_check": "http:/status/503"});
+    stack.platform.script(A, |script| script.extra = not_ready);
+    at_port(&stack, "ide").send().await.assert_served_by(IDE);
+    stack.get(A).hold(500).send().await.assert_refused(Reason::ResumeInProgress);
 }
 
 #[tokio::test]

@@ -48,6 +48,8 @@ async fn only_a_valid_token_wakes_and_its_claim_names_the_actor() {
     let bootstrap = Bootstrap::own(&[replica.listen.address]).edit(|config| {
         let keys: serde_json::Map<_, _> = serde_json::from_str(recipe(heading, "json")).unwrap();
         edit_filter(first_listener(config), |filter| filter.as_object_mut().unwrap().extend(keys));
+        let internal = &mut config["static_resources"]["listeners"][1];
+        edit_filter(internal, |filter| filter["pass_header"] = json!(["x-user"]));
         let filters = connection_manager(first_listener(config))["http_filters"].as_array_mut();
         let jwt: Vec<Value> = serde_norway::from_str(recipe(heading, "yaml")).unwrap();
         filters.unwrap().splice(..0, jwt);
@@ -61,9 +63,14 @@ async fn only_a_valid_token_wakes_and_its_claim_names_the_actor() {
     let with = |token| forged().header("authorization", token).send();
     assert_eq!(with(token(b"a guess", Some(B))).await.status, 401);
     with(token(SECRET, None)).await.assert_refused(Reason::InvalidActor);
-    with(token(SECRET, Some(A))).await.assert_served_by(A);
+    platform.script(A, |script| (script.route_ttl_ms, script.is_unguarded) = (60_000, true));
+    // The second wake is a replay's.
+    for wake in 0..2 {
+        with(token(SECRET, Some(A))).await.assert_served_by(A);
+        assert_eq!(platform.resumes(A)[wake].context, json!({"x-user": "ann"}));
+        platform.suspend(A).await;
+    }
     assert_eq!(platform.lookups(B), 0);
-    assert_eq!(platform.resumes(A)[0].context, json!({"x-user": "ann"}));
 }
 
 #[tokio::test]

@@ -64,7 +64,10 @@ async fn a_refused_connection_is_closed_logged_and_counted() {
 
 #[tokio::test]
 async fn a_bad_listener_or_pattern_is_named() {
-    for flag in [
+    for flags in [
+        "--path-pattern=/s/{name} --preset=substrate",
+        "--host-pattern={port}.{name}.{space}.test --preset=substrate",
+        "--tls-cert=any --parts",
         "--tcp=5432",
         "--tcp=127.0.0.1:1=a_b",
         "--tcp=127.0.0.1:1=a:",
@@ -74,11 +77,13 @@ async fn a_bad_listener_or_pattern_is_named() {
         "--host-pattern={port}.test",
         "--pass-header=a b",
     ] {
-        let finished = run_rouse(&["envoy-config", flag]).await;
-        let name = flag.split('=').next().unwrap();
+        let finished =
+            run_rouse(&["envoy-config"].into_iter().chain(flags.split(' ')).collect::<Vec<_>>())
+                .await;
+        let name = flags.split('=').next().unwrap();
         assert!(
             !finished.succeeded && finished.stderr.contains(name),
-            "{flag}: {}",
+            "{flags}: {}",
             finished.stderr
         );
     }

@@ -193,14 +193,13 @@ impl Backend for HttpBackend {
 
 /// A backend's error may quote the request, and is logged.
 fn without_context(mut failure: Failure, trace: &Trace) -> Failure {
-    const SHORTEST_SECRET: usize = 4;
-    const TELLING_START: usize = 16;
-    for value in trace.context.iter().flat_map(|context| context.0.values()) {
-        // By its start, since the end may have been cut off or escaped.
-        let start = &value[..value.floor_char_boundary(TELLING_START)];
-        if let Some(at) = failure.cause.find(start).filter(|_| start.len() >= SHORTEST_SECRET) {
-            failure.cause.replace_range(at.., "[the rest quotes the request's context]");
-        }
+    let has_its_words =
+        [" answered ", " is not valid"].iter().any(|mark| failure.cause.contains(mark));
+    if let Some(at) = failure.cause.find(": ").filter(|_| has_its_words && trace.context.is_some())
+    {
+        failure
+            .cause
+            .replace_range(at.., " (the rest is left out, since it may quote the context)");
     }
     failure
 }

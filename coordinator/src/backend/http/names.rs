@@ -31,6 +31,7 @@ const FAILURE_KEPT: Duration = Duration::from_millis(100);
 const LONGEST_QUEUE_TIME: Duration = Duration::from_secs(5);
 const HEAD_START: Duration = Duration::from_millis(10);
 const LONGEST_RACE: Duration = Duration::from_millis(150);
+const MOST_NAMES_PER_ACTOR: usize = 16;
 const MOST_ADDRESSES: usize = 8;
 
 /// With the time until which it may be used again.
@@ -46,7 +47,7 @@ pub struct Names {
     spaces: Spaces,
     threads: Pool,
     resolutions: Mutex<LruCache<HostPort, Resolution>>,
-    last_names: Mutex<LruCache<ActorId, HostPort>>,
+    last_names: Mutex<LruCache<ActorId, Vec<HostPort>>>,
 }
 
 impl Default for Names {
@@ -67,7 +68,7 @@ impl Names {
         if let Ok(ip) = peer.host.parse() {
             return Ok(canonical(SocketAddr::new(ip, peer.port)));
         }
-        self.last_names.lock().put(actor.clone(), peer.clone());
+        self.note_name(actor, peer);
         let Resolution { started, mut answer } = self.resolution(actor, peer);
         let _ = timeout_at(started + PATIENCE, answer.wait_for(Option::is_some)).await;
         let result =
@@ -77,11 +78,21 @@ impl Names {
 
     /// For an actor that is asleep: its name may lead elsewhere when it next runs.
     pub fn forget(&self, actor: &ActorId) {
-        let Some(peer) = self.last_names.lock().pop(actor) else { return };
+        let Some(peers) = self.last_names.lock().pop(actor) else { return };
         let mut resolutions = self.resolutions.lock();
-        if resolutions.peek(&peer).is_some_and(|last| last.answer.borrow().is_some()) {
-            resolutions.pop(&peer);
+        for peer in peers {
+            if resolutions.peek(&peer).is_some_and(|last| last.answer.borrow().is_some()) {
+                resolutions.pop(&peer);
+            }
         }
+    }
+
+    fn note_name(&self, actor: &ActorId, peer: &HostPort) {
+        let mut all = self.last_names.lock();
+        let names = all.get_or_insert_mut_ref(actor, Vec::new);
+        names.retain(|other| other != peer);
+        names.insert(0, peer.clone());
+        names.truncate(MOST_NAMES_PER_ACTOR);
     }
 
     fn resolution(&self, actor: &ActorId, peer: &HostPort) -> Resolution {

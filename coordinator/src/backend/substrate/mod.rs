@@ -169,6 +169,14 @@ impl SubstrateBackend {
             State::Suspending if self.options.api == Api::V1 => {
                 let outcome = match self.call_suspend(actor).await {
                     Ok(_) => "Rouse has finished it".into(),
+                    Err(status)
+                        if matches!(
+                            status.code(),
+                            Code::PermissionDenied | Code::Unauthenticated
+                        ) =>
+                    {
+                        return Err(self.failure(SUSPEND, &status));
+                    }
                     Err(status) => self.failure(SUSPEND, &status).cause,
                 };
                 Err(Failure::new(Fault::Locked, format!("a suspend was unfinished. {outcome}")))
