@@ -11,10 +11,11 @@ TOUR := dist/rouse-demo tour --rouse dist/rouse --valkey $(BIN)/valkey-server --
 RELEASED_COMMIT := 0752ba6
 TESTS := cargo test --locked --workspace --exclude rouse-partition-tests
 ALSO_ON_OWN_CONFIG := holding:: coordinator_faults:: backend_faults:: stale_routes:: sleep:: sleep_faults:: monitoring::
+IN_DOCKER := env RUST_TEST_THREADS=1 RUST_TEST_NOCAPTURE=1 cargo test --locked --package rouse-partition-tests --test
 PREFIX ?= $(HOME)/.local
 
 .PHONY: build filter tools demo package install check lint simulate chaos bench clean
-.PHONY: test test-code test-demo test-install test-manifests test-partition test-compose test-upgrade
+.PHONY: test test-code test-demo test-install test-manifests test-partition test-compose test-containers test-upgrade
 .NOTPARALLEL:
 
 build: filter
@@ -40,7 +41,7 @@ package: build
 install: build
 	@scripts/install "$(DESTDIR)$(PREFIX)"
 
-test: test-code test-upgrade test-demo test-manifests test-install test-partition
+test: test-code test-upgrade test-demo test-manifests test-install test-partition test-containers
 
 test-code: tools build
 	@$(TOOL) wasm-bindgen-test-runner node prometheus firefox geckodriver redis-6 redis-7 envoy-oldest example-programs curl psql ssh
@@ -64,11 +65,15 @@ test-install: tools package
 	scripts/test-install
 
 test-partition: tools build
-	@scripts/test-in-docker partition
+	@scripts/test-in-docker partition $(IN_DOCKER) partition
 
 test-compose: tools build
 	@$(TOOL) docker-compose
-	@scripts/test-in-docker compose
+	@scripts/test-in-docker compose $(IN_DOCKER) compose
+
+test-containers: tools build
+	@$(TOOL) docker-compose example-programs
+	@scripts/test-in-docker container $(TESTS) --test containers
 
 check: lint
 	$(TESTS) --lib
@@ -76,7 +81,7 @@ check: lint
 lint:
 	@$(TOOL) wasm-cargo shellcheck selene biome example-programs
 	cargo fmt --all --check
-	cargo clippy --locked --workspace --all-targets --test upgrade -- -D warnings
+	cargo clippy --locked --workspace --all-targets --test upgrade --test containers -- -D warnings
 	$(BIN)/wasm-cargo clippy --locked --package rouse-filter --package rouse-empty-filter --all-targets -- -D warnings
 	$(BIN)/shellcheck $$(grep -rlE '^#!.*sh$$' .ci scripts deploy examples tests)
 	cd scripts/selene && ../../$(BIN)/selene ../../coordinator/src/valkey/*.lua
@@ -95,7 +100,7 @@ chaos: tools build
 bench: tools build
 	@$(TOOL) wrk example-programs
 	$(BIN)/wasm-cargo build --locked --profile wasm --package rouse-empty-filter
-	$(TEST_TOOL) bench -- $(ARGS)
+	scripts/test-in-docker benchmark $(TEST_TOOL) bench -- $(ARGS)
 
 clean:
 	rm -rf dist target

@@ -1,5 +1,5 @@
-# Targets: rouse (the coordinator), gateway (Envoy with the filter) and demo (the demo platform).
-# The context is the top of the repository.
+# Targets: rouse (the coordinator), gateway (Envoy with the filter), all-in-one (`rouse run`) and
+# demo (the demo platform). The context is the top of the repository.
 ARG BUILD_IMAGE=rust:1.95-bookworm
 ARG BASE_IMAGE=debian:bookworm-slim
 ARG ENVOY_IMAGE=envoyproxy/envoy:v1.40.2
@@ -26,6 +26,16 @@ COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
 COPY --from=build /src/dist/rouse /usr/local/bin/
 COPY --from=build /src/dist/rouse_filter.wasm /usr/local/share/rouse/
 ENTRYPOINT ["rouse"]
+
+FROM rouse AS all-in-one
+COPY --from=envoy /usr/local/bin/envoy /usr/local/bin/
+# Docker's socket makes its user root in any case.
+USER 0:0
+ENV XDG_STATE_HOME=/tmp
+# For a rouse.yaml, if one is mounted.
+WORKDIR /etc/rouse
+ENTRYPOINT ["rouse", "run"]
+CMD ["--listen=0.0.0.0:8080", "--backend=docker://"]
 
 FROM rouse AS gateway
 COPY --from=envoy /usr/local/bin/envoy /usr/local/bin/

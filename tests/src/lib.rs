@@ -6,6 +6,7 @@ pub mod browser;
 pub mod capacity;
 pub mod certs;
 pub mod client;
+pub mod docker;
 pub mod envoy;
 pub mod grpc;
 pub mod host;

@@ -115,7 +115,8 @@ impl Folder {
             .await
     }
 
-    async fn run_under(self, wrapper: &[&str], flags: &[&str]) -> Run {
+    /// `wrapper` is words for `env`: variables, or a program that runs the rest.
+    pub async fn run_under(self, wrapper: &[&str], flags: &[&str]) -> Run {
         let listen = Port::free();
         let fixed = ["run", "--state-dir=state", &format!("--listen={listen}")];
         let rouse = self.rouse(&[&fixed, flags].concat());

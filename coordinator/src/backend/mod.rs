@@ -2,6 +2,7 @@
 
 pub(crate) mod command;
 pub(crate) mod credentials;
+pub(crate) mod docker;
 pub(crate) mod http;
 pub mod substrate;
 

@@ -24,15 +24,17 @@ use crate::{
         tls::{self, Identity},
     },
     probe::NetworkProber,
+    settings::Found,
 };
 
-const FORM: &str = "--backend: write http://HOST:PORT[/PATH], https://… or substrate://HOST:PORT";
+const FORM: &str =
+    "--backend: write http://HOST:PORT[/PATH], https://…, docker:// or substrate://HOST:PORT";
 const DEFAULT_SUBSTRATE_ROUTE_TTL: Duration = Duration::from_secs(5);
 
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Backend")]
 pub struct BackendFlags {
-    /// The platform: http://…, https://… or substrate://HOST:PORT
+    /// The platform: http://…, https://…, docker://[PROJECT,…] or substrate://HOST:PORT
     #[arg(long, env = "ROUSE_BACKEND", value_name = "URL", hide_env_values = true)]
     pub backend: Option<String>,
     /// After this a lookup is overdue, and another is sent beside it
@@ -88,6 +90,16 @@ pub struct BackendFlags {
 impl BackendFlags {
     pub fn is_substrate(&self) -> bool {
         self.url().is_ok_and(|url| url.scheme() == "substrate")
+    }
+
+    /// With `docker://`, the Compose projects that it names.
+    pub fn docker_projects(&self) -> Option<Vec<String>> {
+        self.places("docker://")
+    }
+
+    fn places(&self, scheme: &str) -> Option<Vec<String>> {
+        let list = self.backend.as_ref()?.strip_prefix(scheme)?.trim_end_matches('/');
+        Some(Found::list(list).map(str::to_owned).collect())
     }
 
     pub fn policy(&self) -> Policy {
@@ -169,6 +181,10 @@ impl BackendFlags {
     pub fn url(&self) -> anyhow::Result<Url> {
         let url = self.backend.as_deref().and_then(|text| Url::parse(text).ok()).context(FORM)?;
         ensure!(url.query().is_none() && url.fragment().is_none(), "{FORM}, with no query");
+        ensure!(
+            url.scheme() != "docker" || (matches!(url.path(), "" | "/") && url.port().is_none()),
+            "--backend: write docker://, or docker://PROJECT for one Compose project. DOCKER_HOST names the daemon"
+        );
         ensure!(
             url.username().is_empty() && url.password().is_none(),
             "--backend: take the login out of the URL, and use --backend-token-file or --backend-cert"

@@ -44,6 +44,7 @@ impl Flags {
             let hosts: Vec<_> = spec.hosts.iter().map(ToString::to_string).chain(tcp).collect();
             let runs = match &spec.platform {
                 Platform::Command(words) => words.all().join(" "),
+                Platform::Container(name) => format!("the container {name}"),
                 Platform::Http(url) => url.to_string(),
                 Platform::Usual => "the coordinator's backend".into(),
             };

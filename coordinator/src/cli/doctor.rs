@@ -9,6 +9,7 @@ use tracing::Level;
 
 use super::{backend_flags::BackendFlags, store_flags::StoreFlags};
 use crate::{
+    backend::docker::Daemon,
     doctor::{Report, backend::BackendExam, valkey::examine_valkey},
     stores::Stores,
     telemetry::{Export, logging},
@@ -41,6 +42,14 @@ impl Flags {
         // What is wrong with a reply, and spoils no route, is only logged.
         let _output = logging::start(logging::Format::Plain, Level::WARN, Export::Off)?;
         let valkey = self.store.valkey()?.map(ValkeyStore::connect);
+        if self.backend.docker_projects().is_some() {
+            let (mut report, connected) = (Report::new(self.json), Daemon::connect().await);
+            report.check(
+                "Docker lists its containers",
+                connected.map_err(|error| format!("{error:#}")),
+            );
+            return report.conclude();
+        }
         let backend = self.backend.backend.is_some().then(|| self.backend.backend()).transpose()?;
         ensure!(
             valkey.is_some() || backend.is_some(),

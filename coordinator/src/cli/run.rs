@@ -72,9 +72,11 @@ impl Flags {
 
         let folder = absolute(match self.state_dir.as_ref().or(serve.state_dir.as_ref()) {
             Some(folder) => folder.clone(),
-            None if is_generated => {
-                state::home()?.join(state::digest((env::current_dir()?, &self.program)))
-            }
+            None if is_generated => state::home()?.join(state::digest((
+                env::current_dir()?,
+                &self.program,
+                &self.backend,
+            ))),
             None => state::folder_for(&settings.source.path)?,
         })?;
         let _lock = state::occupy(&folder)?;

@@ -19,13 +19,13 @@ use super::{backend_flags::BackendFlags, sections::Part, store_flags::StoreFlags
 use crate::{
     backend::command::{Commands, Exits},
     descriptors::Descriptors,
-    fleet::{Demands, Fleet, FleetBackend, Reloading, Remotes},
+    fleet::{Demands, Fleet, FleetBackend, Reloading, Remotes, Sources},
     net::{
         FlagFile,
         tls::{self, Identity},
     },
     server::{self, Replica},
-    settings::Settings,
+    settings::{AllowedHosts, Settings},
     state,
     stores::Stores,
     telemetry::{Export, Metrics, logging},
@@ -52,6 +52,9 @@ pub struct Flags {
     /// A copy of the file as it was last applied, to start from
     #[arg(long, hide = true)]
     last_good: Option<PathBuf>,
+    /// Discovered actors may claim only this domain and hosts beneath it; it may hold {space}; repeatable
+    #[arg(long, env = "ROUSE_ALLOW_HOSTS", value_name = "SUFFIX", value_delimiter = ',')]
+    allow_hosts: Vec<AllowedHosts>,
     /// gRPC: rouse.v1.Coordinator, health and reflection
     #[arg(long, env = "ROUSE_LISTEN", value_name = "IP:PORT", default_value = "127.0.0.1:7400", value_parser = values::listen_address)]
     pub listen: SocketAddr,
@@ -113,13 +116,23 @@ impl Flags {
     }
 
     fn demands(&self) -> Demands {
-        Demands { has_backend: self.backend.backend.is_some(), has_valkey: self.store.has_valkey() }
+        let has_backend =
+            self.backend.backend.is_some() && self.backend.docker_projects().is_none();
+        Demands { has_backend, has_valkey: self.store.has_valkey() }
     }
 
     pub async fn run(self, settings: Option<Settings>) -> anyhow::Result<()> {
         let mut config = self.config(Descriptors::claim());
         settings.iter().try_for_each(|settings| self.check(settings))?;
-        let usual = self.backend.backend.is_some().then(|| self.backend.backend()).transpose()?;
+        let is_docker = self.backend.docker_projects().is_some();
+        if is_docker {
+            self.backend.url()?;
+            ensure!(
+                !self.store.has_valkey(),
+                "--valkey: remove it; containers are run by one replica only"
+            );
+        }
+        let usual = self.demands().has_backend.then(|| self.backend.backend()).transpose()?;
         let valkey = self.store.valkey()?;
         let identity = Identity::given(
             FlagFile::given("--tls-cert", self.tls_cert.as_ref()),
@@ -139,9 +152,8 @@ impl Flags {
         }
 
         let (exits, exited) = mpsc::unbounded_channel();
-        let fleet = settings
-            .as_ref()
-            .map(|all| self.fleet(all, &config, usual.clone(), exits))
+        let fleet = (settings.is_some() || is_docker)
+            .then(|| self.fleet(settings.as_ref(), &config, usual.clone(), exits))
             .transpose()?;
         let (backend, prober): (Arc<dyn Backend>, Arc<dyn Prober>) = match &fleet {
             Some(fleet) => (Arc::new(FleetBackend(fleet.clone())), fleet.clone()),
@@ -161,6 +173,10 @@ impl Flags {
             seed: random_seed()?,
         };
         let coordinator = Coordinator::new(config, surroundings);
+        if let Some(fleet) = &fleet {
+            fleet.start(&coordinator, exited);
+            fleet.follow_docker().await?;
+        }
         if let (Some(fleet), Some(first)) = (&fleet, settings) {
             let (demands, last_good) = (self.demands(), self.last_good.clone());
             let check = Arc::new(move |new: &Settings| {
@@ -168,7 +184,6 @@ impl Flags {
                 demands.check(new)
             });
             let hangups = signal(SignalKind::hangup())?;
-            fleet.start(&coordinator, exited);
             tokio::spawn(Reloading { first, check, last_good, hangups }.run(fleet.clone()));
         }
         let replica = Replica { node, coordinator, fleet, stores, metrics };
@@ -177,22 +192,30 @@ impl Flags {
 
     fn fleet(
         &self,
-        settings: &Settings,
+        settings: Option<&Settings>,
         config: &Config,
         usual: Option<Arc<dyn Backend>>,
         exits: Exits,
     ) -> anyhow::Result<Arc<Fleet>> {
         let flags = self.backend.clone();
         let remotes = Remotes::new(usual, Box::new(move |url| flags.backend_at(url)));
-        let commands = (!self.store.has_valkey()).then(|| {
+        let commands = settings.filter(|_| !self.store.has_valkey()).map(|settings| {
             let usual_folder = || state::folder_for(&settings.source.path);
             Commands::open(&self.state_dir.clone().map_or_else(usual_folder, Ok)?, exits)
         });
         // A file with no commands must work where nothing can be written.
-        let needs_commands = settings.directory.listings().any(|one| one.spec.is_command());
+        let file = settings.map(|all| all.directory.clone()).unwrap_or_default();
+        let needs_commands = file.listings().any(|one| one.spec.is_command());
         let commands = commands.filter(|opened| needs_commands || opened.is_ok()).transpose()?;
-        let (directory, base) = (settings.directory.clone(), (*config.defaults).clone());
-        Ok(Fleet::new(directory, base, remotes, commands, self.backend.prober()))
+        let (allowed_hosts, projects) = (self.allow_hosts.clone(), self.backend.docker_projects());
+        let sources = Sources { file, found: Vec::new(), allowed_hosts, projects };
+        Ok(Fleet::new(
+            sources,
+            (*config.defaults).clone(),
+            remotes,
+            commands,
+            self.backend.prober(),
+        ))
     }
 
     fn config(&self, descriptors: Descriptors) -> Config {

@@ -24,11 +24,7 @@ impl Report {
     }
 
     /// The error says what is wrong and what to change.
-    pub(super) fn check<T>(
-        &mut self,
-        what: &str,
-        result: Result<T, impl std::fmt::Display>,
-    ) -> Option<T> {
+    pub fn check<T>(&mut self, what: &str, result: Result<T, impl std::fmt::Display>) -> Option<T> {
         let problem = result.as_ref().err().map(ToString::to_string);
         self.print(&match &problem {
             None => format!("ok    {what}\n"),

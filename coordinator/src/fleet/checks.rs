@@ -15,6 +15,7 @@ use tracing::warn;
 use super::Fleet;
 use crate::{
     backend::command::{invocation, says_yes},
+    process::keeper::Invocation,
     settings::{Spec, Words},
 };
 
@@ -31,7 +32,7 @@ impl Prober for Fleet {
     ) -> Result<(), String> {
         let spec = self.spec(actor);
         if let (ReadyCheck::Exec(line), Some(spec)) = (check, &spec) {
-            let command = invocation(&Words::One(line.clone()), actor, spec, address.port());
+            let command = check_at(address, &Words::One(line.clone()), actor, spec);
             return match says_yes(&command, self.prober.timeout).await {
                 Ok(true) => Ok(()),
                 Ok(false) => Err("its `ready` command did not exit 0".into()),
@@ -49,7 +50,7 @@ pub async fn busy(backend: &dyn Backend, actor: &ActorId, spec: &Spec) -> Option
     let ask = async {
         let route = timeout(BUSY_TIMEOUT, backend.lookup(actor, &Trace::default())).await??;
         let (Some(route), Some(command)) = (route, &spec.busy) else { return Ok(false) };
-        says_yes(&invocation(command, actor, spec, route.address.port()), BUSY_TIMEOUT).await
+        says_yes(&check_at(route.address, command, actor, spec), BUSY_TIMEOUT).await
     };
     match ask.await {
         Ok(is_busy) => is_busy.then(|| "its `busy` command says so".into()),
@@ -59,4 +60,11 @@ pub async fn busy(backend: &dyn Backend, actor: &ActorId, spec: &Spec) -> Option
             Some(cause)
         }
     }
+}
+
+/// It runs beside Rouse, wherever the actor is.
+fn check_at(address: SocketAddr, command: &Words, actor: &ActorId, spec: &Spec) -> Invocation {
+    let mut check = invocation(command, actor, spec, address.port());
+    check.env.insert("ROUSE_ADDRESS".into(), address.to_string());
+    check
 }

@@ -13,10 +13,10 @@ use tokio::time::{Instant, sleep, timeout};
 use super::Fleet;
 use crate::{
     backend::command::{PROMISE, Phase, Program, end, recipe},
-    settings::{Group, Sleep, Spec, Words},
+    settings::{Sleep, Spec, Words},
 };
 
-const DEFAULT_START_TIMEOUT: Duration = Duration::from_secs(300);
+pub const DEFAULT_START_TIMEOUT: Duration = Duration::from_secs(300);
 /// Making room waits for cached routes to end.
 const CROWDED_PROMISE: Duration = Duration::from_secs(2);
 /// In one family or group, unless `max_awake` is more. Any client can invent a name.
@@ -29,15 +29,6 @@ impl Fleet {
 
     pub(super) fn programs(&self) -> Vec<Arc<Program>> {
         self.commands.as_ref().map(|commands| commands.programs()).unwrap_or_default()
-    }
-
-    pub(super) fn programs_in(&self, group: &Group) -> Vec<Arc<Program>> {
-        let (directory, mut programs) = (self.directory(), self.programs());
-        programs.retain(|program| {
-            let own = directory.spec(&program.actor).and_then(|spec| spec.group.as_ref());
-            own.is_some_and(|own| own.name == group.name)
-        });
-        programs
     }
 
     pub(super) fn route_to(&self, program: &Program) -> Option<Route> {
@@ -61,7 +52,7 @@ impl Fleet {
                 end(&last).await;
             }
         }
-        let is_up = self.program(actor).is_some_and(|program| program.paused_at().is_none());
+        let is_up = self.is_up(actor);
         let _place = match &spec.group {
             Some(group) if !is_up => Some(self.find_room(actor, group).await?),
             _ => None,
@@ -116,7 +107,6 @@ impl Fleet {
         });
     }
 
-    /// Each pause is a hundredth of the time so far, so that it adds little to any start.
     async fn until_ready(
         &self,
         program: &Program,
@@ -130,7 +120,6 @@ impl Fleet {
         if *check == ReadyCheck::None {
             return first;
         }
-        let mut least_pause = Duration::from_millis(1);
         loop {
             let listening = match probe(&ReadyCheck::Tcp, first).await {
                 Ok(()) => Some(first),
@@ -140,17 +129,13 @@ impl Fleet {
                 Some(address) if *check == ReadyCheck::Tcp => return address,
                 Some(address) => match probe(check, address).await {
                     Ok(()) => return address,
-                    Err(cause) => {
-                        // Unlike a refused connection, these cost the program something.
-                        least_pause = Duration::from_millis(10);
-                        cause
-                    }
+                    Err(cause) => cause,
                 },
                 None => {
                     format!("nothing listens at {first}; pass it {{port}} or $PORT, or set `port`")
                 }
             };
-            sleep((started.elapsed() / 100).clamp(least_pause, Duration::from_millis(100))).await;
+            sleep(probe_pause(started, listening.is_some())).await;
         }
     }
 
@@ -163,8 +148,8 @@ impl Fleet {
             return end(program).await;
         }
         if let Some(group) = pauses.and_then(|spec| spec.group.as_ref()) {
-            let mut paused = self.programs_in(group);
-            paused.retain(|program| program.paused_at().is_some());
+            let mut paused = self.programs();
+            paused.retain(|one| one.paused_at().is_some() && self.is_in(&one.actor, group));
             paused.sort_by_cached_key(|program| Reverse(program.paused_at()));
             paused
                 .iter()
@@ -172,4 +157,11 @@ impl Fleet {
                 .for_each(|oldest| oldest.stop(None));
         }
     }
+}
+
+/// A hundredth of the time so far, so that it adds little to any start. Unlike a refused
+/// connection, a probe that `is_felt` costs the actor something.
+pub fn probe_pause(started: Instant, is_felt: bool) -> Duration {
+    let least = Duration::from_millis(if is_felt { 10 } else { 1 });
+    (started.elapsed() / 100).clamp(least, Duration::from_millis(100))
 }

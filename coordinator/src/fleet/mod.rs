@@ -2,7 +2,10 @@
 //! runs the actor. What spans actors is here too.
 
 mod checks;
+mod containers;
+mod discovery;
 mod local;
+mod needs;
 mod reload;
 mod remote;
 mod room;
@@ -13,7 +16,7 @@ use std::{
 };
 
 use async_trait::async_trait;
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use rouse_core::{
     Coordinator, Trace,
     backend::{Backend, Failure, Fault, Page, Route, SuspendError},
@@ -24,8 +27,9 @@ use rouse_core::{
 use rouse_proto::ActorId;
 use tokio::sync::mpsc::UnboundedReceiver;
 
-use self::room::Room;
+use self::{containers::Containers, needs::Starting, room::Room};
 pub use self::{
+    discovery::Sources,
     reload::{Demands, Reloading},
     remote::Remotes,
 };
@@ -35,16 +39,19 @@ use crate::{
     settings::{Directory, Name, Platform, Spec},
 };
 
-/// A command's own timeouts bound its calls.
+/// A command's or a container's own timeouts bound its calls.
 const NO_LIMIT: Duration = Duration::from_secs(3 * 86_400);
 
 pub struct Fleet {
+    sources: Mutex<Sources>,
     directory: RwLock<Arc<Directory>>,
     /// From the flags.
     base: Policy,
     remotes: Remotes,
     /// `None` where commands cannot run.
     commands: Option<Arc<Commands>>,
+    containers: Containers,
+    starting: Starting,
     prober: NetworkProber,
     room: Room,
     coordinator: OnceLock<Weak<Coordinator>>,
@@ -52,20 +59,22 @@ pub struct Fleet {
 
 impl Fleet {
     pub fn new(
-        directory: Directory,
+        sources: Sources,
         base: Policy,
         remotes: Remotes,
         commands: Option<Arc<Commands>>,
         prober: NetworkProber,
     ) -> Arc<Self> {
-        let (directory, room) = (RwLock::new(Arc::new(directory)), Room::default());
         Arc::new(Self {
-            directory,
+            directory: RwLock::new(Arc::new(sources.file.clone())),
+            sources: Mutex::new(sources),
             base,
             remotes,
             commands,
+            containers: Containers::default(),
+            starting: Starting::default(),
             prober,
-            room,
+            room: Room::default(),
             coordinator: OnceLock::new(),
         })
     }
@@ -91,12 +100,26 @@ impl Fleet {
         self.directory.read().clone()
     }
 
-    pub fn output(&self, actor: &ActorId) -> Option<Vec<String>> {
-        self.commands.as_ref()?.output(actor)
+    pub async fn output(&self, actor: &ActorId) -> Option<Vec<String>> {
+        match self.spec(actor).and_then(|spec| spec.container_of(actor)) {
+            Some(container) => self.containers.daemon.get()?.output(&container).await,
+            None => self.commands.as_ref()?.output(actor),
+        }
+    }
+
+    /// Why a listed actor cannot be woken as it is.
+    pub fn problem(&self, actor: &ActorId) -> Option<String> {
+        let spec = self.spec(actor)?;
+        let missing = |name: String| {
+            let is_missing = self.containers.daemon.get()?.last_known(&name).is_none();
+            is_missing.then(|| format!("there is no container `{name}`"))
+        };
+        spec.problem.clone().or_else(|| missing(spec.container_of(actor)?))
     }
 
     pub async fn shut_down(&self) {
         if let Some(commands) = &self.commands {
+            self.end_dependents().await;
             commands.shut_down().await;
         }
     }
@@ -117,6 +140,9 @@ impl Fleet {
         if spec.names.as_ref().is_some_and(|names| !names.contains(actor)) {
             return Err(Failure::new(Fault::NotFound, "it is not among its family's `names`"));
         }
+        if let Some(problem) = &spec.problem {
+            return Err(Failure::new(Fault::Broken, problem));
+        }
         if is_family && spec.is_command() && !spec.dir_of(actor).is_dir() {
             return Err(Failure::new(Fault::NotFound, "its `dir` does not exist"));
         }
@@ -129,18 +155,20 @@ impl Listed for Fleet {
         let (base, spec) = (self.base.clone(), self.spec(actor));
         let idle = |spec: &Spec| spec.own_idle.or(base.idle).unwrap_or(spec.default_idle);
         let policy = match spec.as_deref() {
-            Some(spec) if !spec.is_command() => Policy {
+            Some(spec) if !spec.platform.is_local() => Policy {
                 idle: Some(idle(spec)),
                 ready_check: spec.ready.clone().unwrap_or(base.ready_check),
                 resume_timeout: spec.start_timeout.unwrap_or(base.resume_timeout),
                 ..base
             },
             None if self.program(actor).is_none() => return None,
-            // A program is given out only once it has passed its own check.
+            // It is given out only once it has passed its own check.
             spec => Policy {
                 idle: Some(spec.map_or(Idle::Never, idle)),
-                ready_check: match spec.and_then(|spec| spec.ready.as_ref()) {
-                    Some(ReadyCheck::None) => ReadyCheck::None,
+                ready_check: match spec {
+                    Some(Spec { ready: Some(ReadyCheck::None), .. }) => ReadyCheck::None,
+                    // It may have no port.
+                    Some(spec) if spec.hosts.is_empty() && spec.tcp.is_none() => ReadyCheck::None,
                     _ => ReadyCheck::Tcp,
                 },
                 resume_timeout: NO_LIMIT,
@@ -158,23 +186,35 @@ pub struct FleetBackend(pub Arc<Fleet>);
 #[async_trait]
 impl Backend for FleetBackend {
     async fn lookup(&self, actor: &ActorId, trace: &Trace) -> Result<Option<Route>, Failure> {
-        if let Some(program) = self.0.program(actor) {
-            return Ok(self.0.route_to(&program));
+        let (fleet, program) = (&self.0, self.0.program(actor));
+        let spec = if program.is_some() { fleet.spec(actor) } else { fleet.member(actor)? };
+        let found = match (program, spec.as_ref().map(|spec| (spec, &spec.platform))) {
+            (Some(program), _) => fleet.route_to(&program),
+            (None, Some((_, Platform::Command(_)))) => None,
+            (None, Some((spec, Platform::Container(_)))) => {
+                fleet.find_container(actor, spec).await?
+            }
+            (None, _) => {
+                let found = fleet.remotes.of(spec.as_deref())?.lookup(actor, trace).await?;
+                found.map(|route| under_own_keys(route, spec.as_deref()))
+            }
+        };
+        if let (Some(_), Some(spec)) = (&found, &spec) {
+            fleet.nudge_needs(actor, spec);
         }
-        let spec = self.0.member(actor)?;
-        if spec.as_deref().is_some_and(Spec::is_command) {
-            return Ok(None);
-        }
-        let found = self.0.remotes.of(spec.as_deref())?.lookup(actor, trace).await?;
-        Ok(found.map(|route| under_own_keys(route, spec.as_deref())))
+        Ok(found)
     }
 
     async fn resume(&self, actor: &ActorId, token: u64, trace: &Trace) -> Result<Route, Failure> {
         let spec = self.0.member(actor)?;
-        if let Some(spec) = &spec
-            && let Platform::Command(command) = &spec.platform
-        {
-            return self.0.start_program(actor, spec, command, trace).await;
+        if let Some(spec) = spec.as_ref().filter(|spec| spec.platform.is_local()) {
+            let _claim = self.0.wake_needs(actor, spec).await?;
+            return match &spec.platform {
+                Platform::Command(command) => {
+                    self.0.start_program(actor, spec, command, trace).await
+                }
+                _ => self.0.start_container(actor, spec, trace.host.clone()).await,
+            };
         }
         let route = self.0.remotes.of(spec.as_deref())?.resume(actor, token, trace).await?;
         Ok(under_own_keys(route, spec.as_deref()))
@@ -185,6 +225,9 @@ impl Backend for FleetBackend {
         if let Some(program) = self.0.program(actor) {
             self.0.rest_program(&program, spec.as_deref()).await;
             return Ok(());
+        }
+        if let Some(spec) = spec.as_ref().filter(|spec| spec.container_of(actor).is_some()) {
+            return self.0.rest_container(actor, spec, spec.sleep).await;
         }
         match self.0.remotes.of(spec.as_deref()) {
             Ok(backend) => backend.suspend(actor, token).await,
@@ -199,11 +242,17 @@ impl Backend for FleetBackend {
             let running =
                 self.0.programs().into_iter().filter(|one| self.0.route_to(one).is_some());
             page.actors.extend(running.map(|program| program.actor.clone()));
+            let runs = self.0.containers.runs.lock().clone().into_iter();
+            let ready = runs.filter(|(actor, run)| run.address().is_some() && self.0.is_up(actor));
+            page.actors.extend(ready.map(|(actor, _)| actor));
         }
         Ok(Some(page))
     }
 
     async fn busy(&self, actor: &ActorId) -> Option<String> {
+        if let Some(other) = self.0.needed_by(actor) {
+            return Some(format!("`{other}` needs it"));
+        }
         let spec = self.0.spec(actor).filter(|spec| spec.busy.is_some())?;
         if self.0.program(actor).is_some_and(|program| self.0.is_removed(&program)) {
             return None;

@@ -2,7 +2,6 @@
 
 use std::{collections::BTreeSet, path::PathBuf, sync::Arc};
 
-use futures_util::{StreamExt, stream};
 use tokio::signal::unix::Signal;
 use tracing::{error, info, warn};
 
@@ -13,7 +12,6 @@ use crate::{
     state,
 };
 
-const RECONSIDERED_AT_ONCE: usize = 16;
 const TRIGGER: &str = "removed from the file";
 
 /// What the coordinator's flags ask of the actors.
@@ -28,11 +26,15 @@ impl Demands {
         let problem = settings.directory.listings().find_map(|Listing { key, spec, .. }| match spec.platform {
             Platform::Usual if !self.has_backend => Some(Problem::new(
                 &["actors", key],
-                "give it a `command` or a `backend`, or give the coordinator a `backend`",
+                "give it a `command`, a `container` or a `backend`, or give the coordinator a `backend`",
             )),
             Platform::Command(_) if self.has_valkey => Some(Problem::new(
                 &["actors", key, "command"],
                 "commands run on one replica only; remove Valkey from the coordinator's settings",
+            )),
+            Platform::Container(_) if self.has_valkey => Some(Problem::new(
+                &["actors", key, "container"],
+                "containers are run by one replica only; remove Valkey from the coordinator's settings",
             )),
             _ => None,
         });
@@ -78,8 +80,7 @@ impl Reloading {
     }
 
     fn apply(&self, fleet: &Arc<Fleet>, new: Settings) {
-        let old = fleet.directory();
-        if old.version() == new.directory.version() {
+        if fleet.sources.lock().file.version() == new.directory.version() {
             return;
         }
         self.keep_copy(&new.source);
@@ -89,18 +90,16 @@ impl Reloading {
         if new.directory.tcp_listeners() != self.first.directory.tcp_listeners() {
             warn!("a change to `tcp` needs a restart");
         }
-        let directory = Arc::new(new.directory);
-        *fleet.directory.write() = directory.clone();
-        info!(actors = directory.listings().count(), "applied the file");
+        let actors = new.directory.listings().count();
+        fleet.change_sources(|sources| sources.file = new.directory);
+        info!(actors, "applied the file");
         fleet.retire_removed();
-        let Some(coordinator) = fleet.coordinator() else { return };
-        let mut changed = coordinator.actors_of_note();
-        changed.retain(|actor| old.spec(actor) != directory.spec(actor));
-        let reconsider = move |actor| {
-            let coordinator = coordinator.clone();
-            async move { coordinator.reconsider(&actor).await }
-        };
-        tokio::spawn(stream::iter(changed).for_each_concurrent(RECONSIDERED_AT_ONCE, reconsider));
+        let fleet = fleet.clone();
+        tokio::spawn(async move {
+            if let Err(cause) = fleet.follow_docker().await {
+                error!(cause = format!("{cause:#}"), "containers cannot be run");
+            }
+        });
     }
 
     fn keep_copy(&self, source: &Source) {

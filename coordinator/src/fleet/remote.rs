@@ -38,7 +38,7 @@ impl Remotes {
     fn at(&self, platform: &Platform) -> Result<Arc<dyn Backend>, Failure> {
         let Platform::Http(url) = platform else {
             let usual = self.usual.clone().filter(|_| *platform == Platform::Usual);
-            return usual.ok_or_else(|| Failure::new(Fault::NotFound, "it is not in the file"));
+            return usual.ok_or_else(|| Failure::new(Fault::NotFound, "there is no such actor"));
         };
         let mut connected = self.connected.lock();
         if let Some(backend) = connected.get(url) {

@@ -108,8 +108,14 @@ impl Fleet {
     }
 
     fn awake_in(&self, group: &Group) -> Vec<ActorId> {
-        let awake = self.programs_in(group).into_iter().filter(|one| one.paused_at().is_none());
-        awake.map(|program| program.actor.clone()).collect()
+        let mut awake = self.actors_up();
+        awake.retain(|actor| self.is_in(actor, group));
+        awake
+    }
+
+    pub(super) fn is_in(&self, actor: &ActorId, group: &Group) -> bool {
+        self.spec(actor)
+            .is_some_and(|spec| spec.group.as_ref().is_some_and(|own| own.name == group.name))
     }
 
     async fn make_room(

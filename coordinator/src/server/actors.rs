@@ -189,7 +189,9 @@ async fn from_history(replica: &Replica, actor: ActorId, is_waking: bool) -> Act
     let failure = found.history.iter().flatten().last().filter(|last| {
         last.what == What::WakeFailed && unix_millis() < last.at_ms + FAILURE_LISTED_FOR
     });
+    let problem = replica.fleet.as_ref().and_then(|fleet| fleet.problem(&found.actor));
     match failure {
+        _ if problem.is_some() => Actor { state: State::Failed, note: problem, ..found },
         _ if is_waking => found,
         Some(failure) => Actor { state: State::Failed, note: failure.error.clone(), ..found },
         None if is_managed => Actor { state: State::Asleep, ..found },

@@ -76,8 +76,10 @@ async fn show_actor(
 ) -> Answer<actors::Actor> {
     let mut actor = actors::one(&replica, id.parse().map_err(bad_request)?).await;
     // Output can hold secrets. The host keeps out a web page whose name has been pointed here.
-    if peer.is_local && has_local_host(&headers) {
-        actor.output = replica.fleet.as_ref().and_then(|fleet| fleet.output(&actor.actor));
+    if let Some(fleet) =
+        replica.fleet.as_ref().filter(|_| peer.is_local && has_local_host(&headers))
+    {
+        actor.output = fleet.output(&actor.actor).await;
     }
     Ok(Json(actor))
 }

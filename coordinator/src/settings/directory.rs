@@ -14,9 +14,10 @@ use rouse_proto::{ActorId, v1::ResolveResponse};
 
 use super::{
     Problem,
+    discovered::Defaults,
     hosts::Hosts,
     keys::WakeOn,
-    spec::{Spec, WaitingPage},
+    spec::{Platform, Spec, WaitingPage},
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -74,9 +75,13 @@ pub struct Listing {
 
 #[derive(Clone, Default)]
 pub struct Directory {
-    listings: BTreeMap<Name, Listing>,
-    hosts: Hosts,
-    content_hash: u64,
+    pub(super) listings: BTreeMap<Name, Listing>,
+    pub(super) hosts: Hosts,
+    pub(super) content_hash: u64,
+    /// Whose each container is, unless it is a family's.
+    pub(super) containers: HashMap<String, Name>,
+    pub(super) families: Vec<Listing>,
+    pub(super) defaults: Arc<Defaults>,
 }
 
 impl Directory {
@@ -109,9 +114,45 @@ impl Directory {
                     format!("`{other}` has it too; choose another"),
                 ));
             }
+            if let Platform::Container(container) = &spec.platform
+                && let Some(other) = directory.containers.insert(container.clone(), name.clone())
+            {
+                let fix = format!("`{other}` has it too; give each container to one actor");
+                return Err(Problem::new(&["actors", key, "container"], fix));
+            }
+            if let Name::Family { .. } = name {
+                directory.families.push(listing.clone());
+            }
             directory.listings.insert(name.clone(), listing);
         }
+        for listing in directory.listings() {
+            let explain = |fix| Problem::new(&["actors", &listing.key, "needs"], fix);
+            directory.check_needs(listing).map_err(explain)?;
+        }
         Ok(directory)
+    }
+
+    pub(super) fn with_defaults(self, defaults: Defaults) -> Self {
+        Self { defaults: Arc::new(defaults), ..self }
+    }
+
+    pub fn has_containers(&self) -> bool {
+        !self.containers.is_empty()
+    }
+
+    /// By the container's name or id.
+    pub fn actor_in(&self, container: &str) -> Option<ActorId> {
+        if let Some(Name::One(actor)) = self.containers.get(container) {
+            return Some(actor.clone());
+        }
+        self.families.iter().find_map(|Listing { name, spec, .. }| {
+            let Platform::Container(pattern) = &spec.platform else { return None };
+            let (before, after) = pattern.split_once("{name}")?;
+            let own = container.strip_prefix(before)?.strip_suffix(after)?;
+            let actor = ActorId::from_parts(name.space(), own).ok()?;
+            let is_named = spec.names.as_ref().is_none_or(|names| names.contains(&actor));
+            (is_named && self.spec(&actor)?.container_of(&actor)? == container).then_some(actor)
+        })
     }
 
     /// Never 0.

@@ -90,16 +90,29 @@ impl Hosts {
         Ok(())
     }
 
+    /// Whose claim, other than `*`, this one would take hosts from.
+    pub fn rival(&self, claim: &Claim) -> Option<&Name> {
+        let sample = claim.to_string().replace('*', "any-name-at-all");
+        self.claimed(&sample).map(|(_, owner)| owner)
+    }
+
     /// `host` is normalised, or empty. Also returns whose claim it is.
     pub fn actor(&self, host: &str) -> Option<(ActorId, &Name)> {
-        let one = |claim: &str| match self.owners.get(claim)? {
+        self.claimed(host).or_else(|| self.one("*"))
+    }
+
+    fn claimed(&self, host: &str) -> Option<(ActorId, &Name)> {
+        let mut suffixes = host.match_indices('.').map(|(at, _)| &host[at..]);
+        self.one(host)
+            .or_else(|| self.member(host))
+            .or_else(|| suffixes.find_map(|suffix| self.one(&format!("*{suffix}"))))
+    }
+
+    fn one(&self, claim: &str) -> Option<(ActorId, &Name)> {
+        match self.owners.get(claim)? {
             owner @ Name::One(actor) => Some((actor.clone(), owner)),
             Name::Family { .. } => None,
-        };
-        let mut suffixes = host.match_indices('.').map(|(at, _)| &host[at..]).chain([""]);
-        one(host)
-            .or_else(|| self.member(host))
-            .or_else(|| suffixes.find_map(|suffix| one(&format!("*{suffix}"))))
+        }
     }
 
     fn member(&self, host: &str) -> Option<(ActorId, &Name)> {

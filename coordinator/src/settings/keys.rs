@@ -20,11 +20,13 @@ const LONGEST_HOLD: Duration = Duration::from_secs(3600);
 pub struct Keys {
     /// A string runs under `sh -c`, and a list as it is. {port} and {name} are filled in.
     pub command: Option<Words>,
+    /// The name of a Docker container that exists already. {name} is filled in.
+    pub container: Option<String>,
     /// The URL of an HTTP backend that runs it.
     pub backend: Option<String>,
     /// Exact names, patterns with {name}, "*.suffix" or "*". Default: NAME[.SPACE].localhost.
     pub hosts: Option<Words>,
-    /// The port that it listens on. Default: a free one.
+    /// The port that it listens on. Default: a free one, or a container's only exposed one.
     pub port: Option<NonZero<u16>>,
     /// An address at which a TCP connection wakes it and is passed on. A change needs a restart.
     pub tcp: Option<Listen>,
@@ -48,6 +50,8 @@ pub struct Keys {
     pub sleep: Option<Sleep>,
     /// A command. While it exits 0, the actor stays awake.
     pub busy: Option<Words>,
+    /// Actors that are made ready first, and stay awake while this one is.
+    pub needs: Option<Words>,
     /// How many of its family or group may be awake at once. Default: 100 for a family.
     pub max_awake: Option<NonZero<u32>>,
     /// Actors with the same group share max_awake.

@@ -1,9 +1,11 @@
 //! `rouse.yaml`.
 
 mod directory;
+mod discovered;
 mod file;
 mod hosts;
 mod keys;
+mod needs;
 mod spec;
 #[cfg(test)]
 mod tests;
@@ -16,14 +18,15 @@ use std::{
 
 use anyhow::anyhow;
 
-use self::spec::Pages;
 pub use self::{
     directory::{Directory, Listing, Name},
+    discovered::{AllowedHosts, Found},
     file::{Section, unknown_key},
     keys::{Sleep, Words},
-    spec::{Group, Platform, Spec, WaitingPage},
+    spec::{DEFAULT_STOP_TIMEOUT, Group, Platform, Spec, WaitingPage},
     watch::Watcher,
 };
+use self::{discovered::Defaults, spec::Pages};
 
 /// Something wrong, under these keys.
 #[derive(Debug)]
@@ -93,6 +96,9 @@ impl Settings {
         let directory = listings
             .and_then(|listings| Directory::new(listings, (&source.text, &pages)))
             .map_err(|problem| source.explain(problem))?;
+        let (folder, own_pages) = (source.folder.as_path().into(), pages.clone());
+        let directory =
+            directory.with_defaults(Defaults { keys: defaults, folder, pages: own_pages });
         Ok(Self {
             gateway: file.gateway.unwrap_or_default(),
             coordinator: file.coordinator.unwrap_or_default(),

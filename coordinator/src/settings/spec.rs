@@ -20,8 +20,8 @@ use super::{
 };
 
 const DEFAULT_IDLE: Idle = Idle::After(Duration::from_secs(15 * 60));
+pub const DEFAULT_STOP_TIMEOUT: Duration = Duration::from_secs(10);
 const DEFAULT_HOLD: Duration = Duration::from_secs(60);
-const DEFAULT_STOP_TIMEOUT: Duration = Duration::from_secs(10);
 const FAMILY_MAX_AWAKE: usize = 100;
 const LARGEST_PAGE: u64 = 256 << 10;
 
@@ -39,23 +39,29 @@ pub struct Spec {
     pub names: Option<BTreeSet<ActorId>>,
     pub ready: Option<ReadyCheck>,
     pub start_timeout: Option<Duration>,
-    pub stop_timeout: Duration,
+    pub stop_timeout: Option<Duration>,
     pub hold: Duration,
     /// The first wins over the backend and `--idle`, which win over the second.
     pub own_idle: Option<Idle>,
     pub default_idle: Idle,
     pub sleep: Sleep,
     pub busy: Option<Words>,
+    /// A family stands for its member of the same name.
+    pub needs: Vec<Name>,
     pub group: Option<Group>,
     pub wake_on: WakeOn,
     pub passive: Vec<PassiveRule>,
     pub waiting_page: WaitingPage,
+    /// What is wrong with a discovered actor. It is then neither woken nor put to sleep.
+    pub problem: Option<String>,
 }
 
 /// What runs an actor.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Platform {
     Command(Words),
+    /// Its name, which may hold `{name}`, or its id.
+    Container(String),
     Http(url::Url),
     /// The coordinator's `--backend`.
     Usual,
@@ -77,7 +83,7 @@ pub enum WaitingPage {
 pub type Pages = BTreeMap<PathBuf, Arc<str>>;
 
 /// A key, and what to do about it.
-type Mistake = (&'static str, String);
+pub type Mistake = (&'static str, String);
 
 fn require(is_right: bool, key: &'static str, fix: &str) -> Result<(), Mistake> {
     is_right.then_some(()).ok_or_else(|| (key, fix.into()))
@@ -93,6 +99,25 @@ impl Spec {
     pub fn is_command(&self) -> bool {
         matches!(self.platform, Platform::Command(_))
     }
+
+    pub fn container_of(&self, actor: &ActorId) -> Option<String> {
+        let Platform::Container(name) = &self.platform else { return None };
+        Some(name.replace("{name}", actor.name()))
+    }
+
+    pub fn needs_of(&self, actor: &ActorId) -> impl Iterator<Item = ActorId> {
+        self.needs.iter().filter_map(|need| match need {
+            Name::One(need) => Some(need.clone()),
+            Name::Family { space } => ActorId::from_parts(space.as_deref(), actor.name()).ok(),
+        })
+    }
+}
+
+impl Platform {
+    /// Whether Rouse itself starts and stops it.
+    pub fn is_local(&self) -> bool {
+        matches!(self, Self::Command(_) | Self::Container(_))
+    }
 }
 
 pub fn resolve_all(
@@ -105,7 +130,8 @@ pub fn resolve_all(
     let mut limits = HashMap::new();
     for (key, own) in actors {
         let name: Name = key.parse().map_err(|fix| Problem::new(&["actors", key], fix))?;
-        let spec = Resolver { name: &name, own, defaults }.spec(&folder, pages);
+        let spec = Resolver { name: &name, own, defaults };
+        let spec = spec.platform().and_then(|platform| spec.spec(platform, &folder, pages));
         let spec = spec.map_err(|(at, fix)| Problem::new(&["actors", key, at], fix))?;
         if let Some(Group { name, max_awake }) = &spec.group {
             let least = limits.entry(name.clone()).or_insert(*max_awake);
@@ -129,10 +155,10 @@ pub fn resolve_all(
     specs.into_iter().map(finish).collect()
 }
 
-struct Resolver<'a> {
-    name: &'a Name,
-    own: &'a Keys,
-    defaults: &'a Keys,
+pub struct Resolver<'a> {
+    pub name: &'a Name,
+    pub own: &'a Keys,
+    pub defaults: &'a Keys,
 }
 
 impl<'a> Resolver<'a> {
@@ -144,16 +170,20 @@ impl<'a> Resolver<'a> {
         matches!(self.name, Name::Family { .. })
     }
 
-    fn spec(&self, folder: &Arc<Path>, pages: &mut Pages) -> Result<Spec, Mistake> {
-        let platform = self.platform()?;
-        let is_command = matches!(platform, Platform::Command(_));
-        self.check_fit(is_command)?;
+    pub fn spec(
+        &self,
+        platform: Platform,
+        folder: &Arc<Path>,
+        pages: &mut Pages,
+    ) -> Result<Spec, Mistake> {
+        let is_local = platform.is_local();
+        self.check_fit(&platform)?;
         let passive = self.get(|keys| &keys.passive).into_iter().flatten();
         Ok(Spec {
             platform,
             hosts: self.hosts()?,
             has_own_hosts: self.get(|keys| &keys.hosts).is_some(),
-            port: self.get(|keys| &keys.port).filter(|_| is_command).map(|port| port.get()),
+            port: self.get(|keys| &keys.port).filter(|_| is_local).map(|port| port.get()),
             tcp: self.get(|keys| &keys.tcp).map(|listen| listen.0),
             folder: folder.clone(),
             dir: self.get(|keys| &keys.dir).cloned(),
@@ -161,44 +191,66 @@ impl<'a> Resolver<'a> {
             names: self.names()?,
             ready: self.get(|keys| &keys.ready).map(|ready| ready.0.clone()),
             start_timeout: self.get(|keys| &keys.start_timeout).map(|time| time.0),
-            stop_timeout: self.get(|keys| &keys.stop_timeout).map_or(DEFAULT_STOP_TIMEOUT, |t| t.0),
+            stop_timeout: self.get(|keys| &keys.stop_timeout).map(|time| time.0),
             hold: self.get(|keys| &keys.hold).map_or(DEFAULT_HOLD, |hold| hold.0),
             own_idle: self.own.idle.as_ref().map(|idle| idle.0),
             default_idle: self.defaults.idle.as_ref().map_or(DEFAULT_IDLE, |idle| idle.0),
             sleep: self.get(|keys| &keys.sleep).copied().unwrap_or_default(),
             busy: self.get(|keys| &keys.busy).map(|busy| command("busy", busy)).transpose()?,
-            group: self.group().filter(|_| is_command),
+            needs: if is_local { self.needs()? } else { Vec::new() },
+            group: self.group().filter(|_| is_local),
             wake_on: self.get(|keys| &keys.wake_on).copied().unwrap_or_default(),
             passive: passive.map(|rule| rule.0.clone()).collect(),
             waiting_page: self.waiting_page(folder, pages)?,
+            problem: None,
         })
     }
 
     fn platform(&self) -> Result<Platform, Mistake> {
-        let has_one = |keys: &&Keys| keys.command.is_some() || keys.backend.is_some();
-        match [self.own, self.defaults].into_iter().find(has_one) {
-            Some(Keys { command: Some(words), backend: None, .. }) => {
-                command("command", words).map(Platform::Command)
-            }
-            Some(Keys { command: None, backend: Some(url), .. }) => {
-                http_url(url).map(Platform::Http)
-            }
-            Some(_) => Err(("backend", "keep only one of `command` and `backend`".into())),
-            None => Ok(Platform::Usual),
-        }
+        let given = |keys: &Keys| {
+            let command = keys.command.as_ref().map(|words| command("command", words));
+            let all = [
+                ("command", command.map(|words| words.map(Platform::Command))),
+                ("container", keys.container.as_deref().map(|name| self.container(name))),
+                ("backend", keys.backend.as_deref().map(|url| http_url(url).map(Platform::Http))),
+            ];
+            let mut all = all.into_iter().filter_map(|(key, platform)| Some((key, platform?)));
+            let (first, fix) =
+                (all.next()?.1, "keep only one of `command`, `container` and `backend`");
+            Some(all.next().map_or(first, |(key, _)| Err((key, fix.into()))))
+        };
+        given(self.own).or_else(|| given(self.defaults)).unwrap_or(Ok(Platform::Usual))
+    }
+
+    fn container(&self, name: &str) -> Result<Platform, Mistake> {
+        let filled = name.replacen("{name}", "x", 1);
+        let is_name = filled.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && filled.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c));
+        require(is_name, "container", "write a container's name, as `docker ps` shows it")?;
+        let is_own = !self.is_family() || name.contains("{name}");
+        require(is_own, "container", "a family cannot share one; put {name} in it")?;
+        Ok(Platform::Container(match self.name {
+            Name::One(actor) => name.replace("{name}", actor.name()),
+            Name::Family { .. } => name.into(),
+        }))
     }
 
     /// A default that does not fit an actor is passed over, and its own key is a mistake.
-    fn check_fit(&self, is_command: bool) -> Result<(), Mistake> {
-        let own = self.own;
+    fn check_fit(&self, platform: &Platform) -> Result<(), Mistake> {
+        let (own, is_command) = (self.own, matches!(platform, Platform::Command(_)));
         for (key, is_given) in [
             ("port", own.port.is_some()),
             ("stop_timeout", own.stop_timeout.is_some()),
             ("sleep", own.sleep.is_some()),
             ("max_awake", own.max_awake.is_some()),
             ("group", own.group.is_some()),
+            ("needs", own.needs.is_some()),
         ] {
-            require(is_command || !is_given, key, "remove it; an actor's backend decides that")?;
+            require(
+                platform.is_local() || !is_given,
+                key,
+                "remove it; an actor's backend decides that",
+            )?;
         }
         let has_port = is_command && self.get(|keys| &keys.port).is_some();
         require(!self.is_family() || !has_port, "port", "a family cannot share one; use {port}")?;
@@ -243,6 +295,18 @@ impl<'a> Resolver<'a> {
         self.get(|keys| &keys.names)
             .map(|names| names.all().iter().map(member).collect())
             .transpose()
+    }
+
+    /// What the defaults say that all need does not need itself.
+    fn needs(&self) -> Result<Vec<Name>, Mistake> {
+        let need = |text: &String| {
+            let need = text.parse().map_err(|fix| ("needs", format!("`{text}`: {fix}")))?;
+            let is_fit = self.is_family() || matches!(need, Name::One(_));
+            require(is_fit, "needs", "only a family can need {name}").map(|()| need)
+        };
+        let needs = self.get(|keys| &keys.needs).map(Words::all).unwrap_or_default();
+        let needs: Vec<_> = needs.iter().map(need).collect::<Result<_, _>>()?;
+        Ok(if self.own.needs.is_none() && needs.contains(self.name) { Vec::new() } else { needs })
     }
 
     /// With no limit of its own, the limit is `usize::MAX` for now.

@@ -28,7 +28,7 @@ pub use self::{
 };
 use crate::{
     process::{Port, keeper::Orders},
-    settings::{Spec, Words},
+    settings::{DEFAULT_STOP_TIMEOUT, Spec, Words},
     state,
 };
 
@@ -103,7 +103,8 @@ impl Commands {
         ensure!(port.is_free(), "another program has its port, {}", port.number);
 
         let invocation = invocation(command, actor, spec, port.number);
-        let orders = Orders { invocation, port: port.number, stop_timeout: spec.stop_timeout };
+        let stop_timeout = spec.stop_timeout.unwrap_or(DEFAULT_STOP_TIMEOUT);
+        let orders = Orders { invocation, port: port.number, stop_timeout };
         let (recipe, phase) = (recipe(actor, spec, command), Phase::Starting);
         let saved = Saved { actor: actor.clone(), port: port.number, recipe, phase };
         // With a prefix, so that nothing else there is taken for an actor's.

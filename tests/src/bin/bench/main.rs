@@ -3,6 +3,7 @@
 mod addresses;
 mod chart;
 mod cold;
+mod containers;
 mod load;
 mod memory;
 mod programs;
@@ -35,6 +36,8 @@ enum Part {
     Sleep,
     /// `rouse run` and its programs
     Programs,
+    /// Docker containers
+    Containers,
     /// Bulk transfer through `--tcp`
     Tcp,
 }
@@ -85,6 +88,9 @@ async fn main() {
     }
     if wants(Part::Programs) {
         programs::measure().await;
+    }
+    if wants(Part::Containers) {
+        containers::measure().await;
     }
     if wants(Part::Tcp) {
         tcp::measure().await;

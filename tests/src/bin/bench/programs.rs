@@ -56,7 +56,7 @@ fn by_hand(command: &str, folder: &Folder) -> (Process, Port) {
     (Process::start(shell), port)
 }
 
-async fn time_request(run: &Run, actor: &str) -> Duration {
+pub async fn time_request(run: &Run, actor: &str) -> Duration {
     let reply = run.get(actor).send().await;
     assert!(reply.status == 200 && reply.held().is_some(), "{reply:?}");
     reply.took

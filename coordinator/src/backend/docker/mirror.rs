@@ -1,0 +1,192 @@
+//! A copy of the daemon's containers. Addresses change hands, so nothing is answered from it
+//! while it may be behind.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
+
+use anyhow::{Context, bail};
+use bollard::{
+    errors::Error,
+    query_parameters::{EventsOptions, ListContainersOptions},
+};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use rouse_core::backend::Failure;
+use tokio::{
+    sync::watch,
+    time::{sleep, timeout},
+};
+use tracing::warn;
+
+use super::{Container, Daemon, PATIENCE};
+
+const EVENTS: [&str; 9] =
+    ["create", "start", "die", "pause", "unpause", "rename", "destroy", "connect", "disconnect"];
+/// Events are asked for from this long before a listing, in case the daemon's clock is behind.
+const OVERLAP: Duration = Duration::from_secs(10);
+const INSPECTED_AT_ONCE: usize = 8;
+const PAUSE: Duration = Duration::from_millis(200);
+
+#[derive(Default)]
+pub struct Mirror {
+    containers: HashMap<String, Arc<Container>>,
+    ids_by_name: HashMap<String, String>,
+    /// Those that have changed, each with the number of the one inspection that will count.
+    doubts: HashMap<String, u64>,
+    inspections: u64,
+    /// Why events are not coming.
+    outage: Option<String>,
+}
+
+impl Mirror {
+    fn get(&self, name_or_id: &str) -> Option<&Arc<Container>> {
+        self.containers
+            .get(name_or_id)
+            .or_else(|| self.containers.get(self.ids_by_name.get(name_or_id)?))
+    }
+
+    fn is_sure_of(&self, name_or_id: &str) -> bool {
+        self.get(name_or_id)
+            .map_or(self.doubts.is_empty(), |one| !self.doubts.contains_key(&one.id))
+    }
+
+    fn put(&mut self, id: &str, container: Option<Container>) {
+        self.doubts.remove(id);
+        if let Some(old) = self.containers.remove(id)
+            && self.ids_by_name.get(&old.name) == Some(&old.id)
+        {
+            self.ids_by_name.remove(&old.name);
+        }
+        if let Some(new) = container {
+            self.ids_by_name.insert(new.name.clone(), id.into());
+            self.containers.insert(id.into(), Arc::new(new));
+        }
+    }
+}
+
+impl Daemon {
+    /// Makes no call. It waits for one that an event has caused.
+    pub async fn container(&self, name_or_id: &str) -> Result<Option<Arc<Container>>, Failure> {
+        let mut changes = self.mirror.subscribe();
+        let mirror = changes
+            .wait_for(|mirror| mirror.outage.is_some() || mirror.is_sure_of(name_or_id))
+            .await;
+        let mirror = mirror.map_err(|error| Failure::unavailable(error.to_string()))?;
+        mirror.outage.as_ref().map_or_else(
+            || Ok(mirror.get(name_or_id).cloned()),
+            |cause| Err(Failure::unavailable(cause)),
+        )
+    }
+
+    pub fn last_known(&self, name_or_id: &str) -> Option<Arc<Container>> {
+        self.mirror.borrow().get(name_or_id).cloned()
+    }
+
+    pub fn containers(&self) -> Vec<Arc<Container>> {
+        self.mirror.borrow().containers.values().cloned().collect()
+    }
+
+    pub fn changes(&self) -> watch::Receiver<Mirror> {
+        self.mirror.subscribe()
+    }
+
+    pub(super) async fn start_following(self: &Arc<Self>) -> anyhow::Result<()> {
+        let (this, mut listed) = (self.clone(), self.list().await);
+        if listed.is_err() {
+            return listed.map(drop);
+        }
+        tokio::spawn(async move {
+            loop {
+                let Err(error) = async { this.follow(listed?).await }.await;
+                let cause = format!("Docker's events have stopped: {error:#}");
+                warn!(cause, "requests for containers wait");
+                this.mirror.send_modify(|mirror| mirror.outage = Some(cause));
+                sleep(PAUSE).await;
+                listed = this.list().await;
+            }
+        });
+        Ok(())
+    }
+
+    /// Returns when it began.
+    async fn list(&self) -> anyhow::Result<SystemTime> {
+        let (began, options) =
+            (SystemTime::now(), ListContainersOptions { all: true, ..Default::default() });
+        let listed = timeout(PATIENCE, self.client.list_containers(Some(options))).await??;
+        let mut ids: HashSet<_> = listed.into_iter().filter_map(|one| one.id).collect();
+        ids.extend(self.mirror.borrow().containers.keys().cloned());
+        stream::iter(ids)
+            .for_each_concurrent(INSPECTED_AT_ONCE, async |id| self.refresh(&id).await)
+            .await;
+        Ok(began)
+    }
+
+    async fn follow(
+        self: &Arc<Self>,
+        listed: SystemTime,
+    ) -> anyhow::Result<std::convert::Infallible> {
+        let since = Some((listed - OVERLAP).duration_since(UNIX_EPOCH)?.as_secs().to_string());
+        let filters =
+            [("type", &["container", "network"][..]), ("event", &EVENTS)].map(|(key, values)| {
+                (key.to_owned(), values.iter().map(ToString::to_string).collect())
+            });
+        let mut events = self.client.events(Some(EventsOptions {
+            since,
+            until: None,
+            filters: Some(filters.into()),
+        }));
+        self.mirror.send_modify(|mirror| mirror.outage = None);
+        while let Some(event) = events.try_next().await? {
+            let subject = event.actor.context("an event has no subject")?;
+            let is_of_network = event.typ == Some(bollard::models::EventMessageTypeEnum::NETWORK);
+            let id = if is_of_network {
+                subject.attributes.unwrap_or_default().remove("container")
+            } else {
+                subject.id
+            };
+            if let Some(id) = id {
+                // Apart, because the daemon does not describe a container while it is starting it.
+                let (this, number) = (self.clone(), self.doubt(&id));
+                tokio::spawn(async move { this.inspect(&id, number).await });
+            }
+        }
+        bail!("the stream ended")
+    }
+
+    pub(super) async fn refresh(&self, id: &str) {
+        self.inspect(id, self.doubt(id)).await;
+    }
+
+    fn doubt(&self, id: &str) -> u64 {
+        let mut number = 0;
+        // Nobody waits for this, so nobody is told.
+        self.mirror.send_if_modified(|mirror| {
+            mirror.inspections += 1;
+            number = mirror.inspections;
+            mirror.doubts.insert(id.into(), number);
+            false
+        });
+        number
+    }
+
+    /// Tries until it has an answer, or a later one has begun.
+    async fn inspect(&self, id: &str, number: u64) {
+        let counts = |mirror: &Mirror| mirror.doubts.get(id) == Some(&number);
+        while counts(&self.mirror.borrow()) {
+            let found = match timeout(PATIENCE, self.client.inspect_container(id, None)).await {
+                Ok(Ok(found)) => Some(found.into()),
+                Ok(Err(Error::DockerResponseServerError { status_code: 404, .. })) => None,
+                failed => {
+                    let cause = failed.ok().and_then(Result::err).map(|error| error.to_string());
+                    warn!(id, cause, "cannot inspect a container");
+                    sleep(PAUSE).await;
+                    continue;
+                }
+            };
+            self.mirror
+                .send_if_modified(|mirror| counts(mirror).then(|| mirror.put(id, found)).is_some());
+        }
+    }
+}

@@ -1,0 +1,57 @@
+//! Labels, which anyone who can make a container or an image can write.
+
+use rouse_proto::Reason;
+use rouse_tests::{
+    docker::{Project, SERVE},
+    process::run,
+    run::Folder,
+};
+
+use crate::until_noted;
+
+#[tokio::test]
+async fn a_bad_label_fails_only_its_actor_and_none_runs_a_command_or_takes_a_host() {
+    let (project, other) = (Project::start().await, Project::start().await);
+    let flags = [
+        "--label=rouse.enabled=true",
+        "--label=rouse.hosts=shop.apps.test",
+        "--label=rouse.busy=touch ran",
+    ];
+    project.create("My_Shop.1", &flags, SERVE).await;
+    other.enable("db", &[], SERVE).await;
+    let mistakes = [
+        ("thief", "hosts=shop.apps.test", "has it"),
+        ("greedy", "hosts=bank.test", "--allow-hosts"),
+        ("runner", "ready=exec:touch ran", "cannot run a command"),
+        ("hasty", "idle=1", "rouse.idle"),
+        ("stranger", "needs=db", "Compose project"),
+    ];
+    for (name, label, _) in mistakes {
+        project.enable(name, &[&format!("--label=rouse.{label}")], SERVE).await;
+    }
+    let run = project.run("coordinator: { allow_hosts: apps.test }", &[]).await;
+    for (name, _, cause) in mistakes {
+        run.get(name).send().await.assert_refused(Reason::ActorFailed);
+        until_noted(&run, name, cause).await;
+    }
+    assert_eq!(run.at("shop.apps.test").send().await.text(), "My_Shop.1\n");
+    assert!(run.folder.finish(&["sleep", &project.container("my-shop-1")]).await.succeeded);
+    run.process.logs(&["ignoring a label", "rouse.busy"]).await;
+    assert!(!run.folder.path("ran").exists());
+}
+
+#[tokio::test]
+async fn a_missing_socket_is_named() {
+    let folder = Folder::default();
+    let socket = format!("unix://{}", folder.path("no.sock").display());
+    for words in [&["run", "--listen=127.0.0.1:0"][..], &["doctor"]] {
+        let mut command = folder.rouse(&[words, &["--backend=docker://"]].concat());
+        command.env("DOCKER_HOST", &socket);
+        let finished = run(command).await;
+        let said = finished.stdout + &finished.stderr;
+        assert!(
+            !finished.succeeded && said.contains(&format!("cannot use Docker at {socket}")),
+            "{said}"
+        );
+    }
+}

@@ -1,0 +1,85 @@
+//! Containers that others change.
+
+use std::sync::atomic::Ordering::SeqCst;
+
+use rouse_proto::Reason;
+use rouse_tests::{
+    client::Call,
+    docker::{Project, SERVE, docker},
+    wait::until,
+};
+
+use crate::assert_answers;
+
+#[tokio::test]
+async fn rouse_follows_what_is_done_from_outside() {
+    let project = Project::start().await;
+    let run = project.run("actors: { named: { container: PROJECT-named } }", &[]).await;
+    project.enable("a", &[], SERVE).await;
+    project.command("start", "a").await;
+    run.until_state("a", "awake").await;
+    for words in ["pause", "stop", "kill"] {
+        project.command(words, "a").await;
+        run.until_state("a", "asleep").await;
+        assert_answers(&run, "a", "a").await;
+    }
+    assert!(run.folder.finish(&["why", "a"]).await.stdout.contains("exited with status 137"));
+
+    project.command("rm --force", "a").await;
+    until("it is gone", async || {
+        run.get("a").send().await.header("x-rouse-reason") == "invalid_actor"
+    })
+    .await;
+    project.enable("a", &["--env=NAME=again"], SERVE).await;
+    until("the new one answers", async || run.get("a").send().await.text() == "again\n").await;
+
+    project.create("other", &[], SERVE).await;
+    docker(&["rename", &project.container("other"), &project.container("named")]).await;
+    assert_answers(&run, "named", "other").await;
+    docker(&["rename", &project.container("named"), &project.container("other")]).await;
+    until("it is gone", async || run.get("named").send().await.status == 404).await;
+}
+
+#[tokio::test]
+async fn no_request_reaches_a_container_that_took_the_address_even_with_events_cut() {
+    let project = Project::start().await;
+    project.enable("a", &[], SERVE).await;
+    project.create("thief", &[], SERVE).await;
+    let run = project.run("", &[]).await;
+    for is_cut in [false, true] {
+        assert_answers(&run, "a", "a").await;
+        let address = project.ip("a").await;
+        if is_cut {
+            project.tap.cut();
+        }
+        project.command("kill", "a").await;
+        project.command("start", "thief").await;
+        assert_eq!(project.ip("thief").await, address);
+        let thief = format!("{address}:80").parse().unwrap();
+        until("the thief listens", async || Call::get(thief, "/").try_send().await.is_ok()).await;
+        if is_cut {
+            run.get("a").hold(1000).send().await.assert_refused(Reason::BackendUnavailable);
+            project.tap.mend();
+        }
+        assert_answers(&run, "a", "a").await;
+        project.command("kill", "thief").await;
+    }
+}
+
+#[tokio::test]
+async fn requests_cost_the_daemon_nothing() {
+    let project = Project::start().await;
+    project.enable("a", &[], SERVE).await;
+    let run = project.run("", &[]).await;
+    assert_answers(&run, "a", "a").await;
+    // Other tests' containers cause calls too, so any one quiet spell will do.
+    until("fifty requests pass with no call", async || {
+        let before = project.tap.calls.load(SeqCst);
+        for _ in 0..25 {
+            assert_answers(&run, "a", "a").await;
+            run.get("no/body").send().await.assert_refused(Reason::ActorNotFound);
+        }
+        project.tap.calls.load(SeqCst) == before
+    })
+    .await;
+}
