@@ -12,10 +12,11 @@ RELEASED_COMMIT := 0752ba6
 TESTS := cargo test --locked --workspace --exclude rouse-partition-tests
 ALSO_ON_OWN_CONFIG := holding:: coordinator_faults:: backend_faults:: stale_routes:: sleep:: sleep_faults:: monitoring::
 IN_DOCKER := env RUST_TEST_THREADS=1 RUST_TEST_NOCAPTURE=1 cargo test --locked --package rouse-partition-tests --test
+IN_CLUSTER := scripts/test-in-docker Kubernetes scripts/test-in-cluster
 PREFIX ?= $(HOME)/.local
 
-.PHONY: build filter tools demo package install check lint simulate chaos bench clean
-.PHONY: test test-code test-demo test-install test-manifests test-partition test-compose test-containers test-upgrade
+.PHONY: build filter tools demo package install check lint simulate chaos bench bench-kubernetes clean
+.PHONY: test test-code test-demo test-install test-manifests test-partition test-compose test-containers test-kubernetes test-upgrade
 .NOTPARALLEL:
 
 build: filter
@@ -58,7 +59,7 @@ test-demo: tools build
 	$(TOUR) --once
 
 test-manifests: tools build
-	@$(TOOL) kustomize kubernetes-validate
+	@$(TOOL) kustomize helm kubernetes-validate
 	scripts/test-manifests
 
 test-install: tools package
@@ -75,20 +76,26 @@ test-containers: tools build
 	@$(TOOL) docker-compose example-programs
 	@scripts/test-in-docker container $(TESTS) --test containers
 
+# The cluster has no way out, so cargo fetches and builds first.
+test-kubernetes: tools build
+	@$(TOOL) kubectl helm example-programs
+	$(TESTS) --test kubernetes --no-run
+	@$(IN_CLUSTER) $(TESTS) --test kubernetes -- $(ARGS)
+
 check: lint
 	$(TESTS) --lib
 
 lint:
 	@$(TOOL) wasm-cargo shellcheck selene biome example-programs
 	cargo fmt --all --check
-	cargo clippy --locked --workspace --all-targets --test upgrade --test containers -- -D warnings
+	cargo clippy --locked --workspace --all-targets --test upgrade --test containers --test kubernetes -- -D warnings
 	$(BIN)/wasm-cargo clippy --locked --package rouse-filter --package rouse-empty-filter --all-targets -- -D warnings
 	$(BIN)/shellcheck $$(grep -rlE '^#!.*sh$$' .ci scripts deploy examples tests)
 	cd scripts/selene && ../../$(BIN)/selene ../../coordinator/src/valkey/*.lua
 	cd scripts/selene && ../../$(BIN)/selene --config bench.toml ../../tests/src/bin/bench/hosts.lua
 	$(BIN)/biome lint --error-on-warnings coordinator/src/server/page.js filter/src/waiting.js
-	$(PYTHON_TOOLS)/ruff check --no-cache examples
-	$(PYTHON_TOOLS)/ruff format --no-cache --check examples
+	$(PYTHON_TOOLS)/ruff check --no-cache examples tests/fixtures
+	$(PYTHON_TOOLS)/ruff format --no-cache --check examples tests/fixtures
 	$(PYTHON_TOOLS)/mypy --strict --cache-dir target/mypy examples
 
 simulate:
@@ -101,6 +108,11 @@ bench: tools build
 	@$(TOOL) wrk example-programs
 	$(BIN)/wasm-cargo build --locked --profile wasm --package rouse-empty-filter
 	scripts/test-in-docker benchmark $(TEST_TOOL) bench -- $(ARGS)
+
+bench-kubernetes: tools build
+	@$(TOOL) kubectl helm example-programs
+	cargo build --locked --profile harness --package rouse-tests --bin bench
+	@$(IN_CLUSTER) target/harness/bench kubernetes
 
 clean:
 	rm -rf dist target

@@ -43,13 +43,13 @@ async fn run(check: &ReadyCheck, address: SocketAddr, hosts: &[Arc<str>]) -> any
         ReadyCheck::HttpAnswer => ("/", |status| !(502..=504).contains(&status.as_u16())),
         ReadyCheck::Http(path) => (path.as_str(), |status| status.is_success()),
     };
-    let mut status = get(address, &address.to_string(), path).await?;
+    let mut status = get(address, path, &[("host", &address.to_string())]).await?;
     // Many frameworks turn down a host that they do not know.
     let mut hosts = hosts.iter();
     while status.is_client_error()
         && let Some(host) = hosts.next()
     {
-        status = get(address, host, path).await?;
+        status = get(address, path, &[("host", host)]).await?;
     }
     ensure!(is_ready(status), "it answered {status}");
     Ok(())
@@ -59,13 +59,17 @@ async fn connect(address: SocketAddr) -> anyhow::Result<TcpStream> {
     Ok(timeout(CONNECT_TIMEOUT, TcpStream::connect(address)).await??)
 }
 
-async fn get(address: SocketAddr, host: &str, path: &str) -> anyhow::Result<StatusCode> {
+pub async fn get(
+    address: SocketAddr,
+    path: &str,
+    headers: &[(&str, &str)],
+) -> anyhow::Result<StatusCode> {
     let io = TokioIo::new(connect(address).await?);
     let (mut sender, connection) = hyper::client::conn::http1::handshake(io).await?;
-    let request = Request::get(path)
-        .header(header::HOST, host)
-        .header(header::CONNECTION, "close")
-        .body(Empty::<Bytes>::new())?;
+    let request = Request::get(path).header(header::CONNECTION, "close");
+    let request =
+        headers.iter().fold(request, |request, &(name, value)| request.header(name, value));
+    let request = request.body(Empty::<Bytes>::new())?;
     let _connection = tokio_util::task::AbortOnDropHandle::new(tokio::spawn(connection));
     Ok(sender.send_request(request).await?.status())
 }

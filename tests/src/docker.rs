@@ -29,7 +29,8 @@ pub const SERVE: &str = "echo $NAME >index.html; exec python3 -m http.server 80"
 
 /// A variable that `scripts/test-in-docker` sets.
 pub fn setting(name: &str) -> String {
-    env::var(name).unwrap_or_else(|_| panic!("{name} is not set; use `make test-containers`"))
+    env::var(name)
+        .unwrap_or_else(|_| panic!("{name} is not set; run this test through its Make target"))
 }
 
 pub async fn docker(words: &[&str]) -> String {

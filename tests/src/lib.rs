@@ -10,6 +10,7 @@ pub mod docker;
 pub mod envoy;
 pub mod grpc;
 pub mod host;
+pub mod kubernetes;
 pub mod platform;
 pub mod ports;
 pub mod process;

@@ -165,8 +165,7 @@ impl Process {
     }
 
     pub fn resident_bytes(&self) -> u64 {
-        let pages = number_in(format!("/proc/{}/statm", self.child.id()).as_ref(), 1);
-        pages.expect("it runs") * rustix::param::page_size() as u64
+        resident_bytes(self.pid())
     }
 
     pub fn peak_resident_bytes(&self) -> u64 {
@@ -184,6 +183,11 @@ impl Process {
 
 fn threads(pid: Pid) -> impl Iterator<Item = fs::DirEntry> + use<> {
     fs::read_dir(format!("/proc/{}/task", pid.as_raw_pid())).expect("it runs").flatten()
+}
+
+pub fn resident_bytes(pid: Pid) -> u64 {
+    let pages = number_in(format!("/proc/{}/statm", pid.as_raw_pid()).as_ref(), 1);
+    pages.expect("it runs") * rustix::param::page_size() as u64
 }
 
 /// Of the threads that it has now. The process's own total counts only whole ticks.

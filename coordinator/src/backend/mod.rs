@@ -4,6 +4,7 @@ pub(crate) mod command;
 pub(crate) mod credentials;
 pub(crate) mod docker;
 pub(crate) mod http;
+pub(crate) mod kubernetes;
 pub mod substrate;
 
 /// A reply above this fails its actor instead of filling memory.

@@ -10,6 +10,7 @@ use rouse_core::{
     ready::ReadyCheck,
     sleep::Idle,
 };
+use rouse_proto::ActorId;
 use url::Url;
 
 use super::values;
@@ -17,6 +18,7 @@ use crate::{
     backend::{
         credentials::Credentials,
         http::HttpBackend,
+        kubernetes::Cluster,
         substrate::{Api, Options, SubstrateBackend, SuspendMode},
     },
     net::{
@@ -27,14 +29,13 @@ use crate::{
     settings::Found,
 };
 
-const FORM: &str =
-    "--backend: write http://HOST:PORT[/PATH], https://…, docker:// or substrate://HOST:PORT";
+const FORM: &str = "--backend: write http://HOST:PORT[/PATH], https://…, docker://, kubernetes:// or substrate://HOST:PORT";
 const DEFAULT_SUBSTRATE_ROUTE_TTL: Duration = Duration::from_secs(5);
 
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Backend")]
 pub struct BackendFlags {
-    /// The platform: http://…, https://…, docker://[PROJECT,…] or substrate://HOST:PORT
+    /// The platform: http://…, https://…, docker://[PROJECT,…], kubernetes://[NAMESPACE,…] or substrate://HOST:PORT
     #[arg(long, env = "ROUSE_BACKEND", value_name = "URL", hide_env_values = true)]
     pub backend: Option<String>,
     /// After this a lookup is overdue, and another is sent beside it
@@ -95,6 +96,13 @@ impl BackendFlags {
     /// With `docker://`, the Compose projects that it names.
     pub fn docker_projects(&self) -> Option<Vec<String>> {
         self.places("docker://")
+    }
+
+    /// With `kubernetes://`.
+    pub async fn cluster(&self) -> anyhow::Result<Option<Arc<Cluster>>> {
+        let Some(namespaces) = self.places("kubernetes://") else { return Ok(None) };
+        self.url()?;
+        Cluster::new(namespaces, self.ready_check()).await.map(Some)
     }
 
     fn places(&self, scheme: &str) -> Option<Vec<String>> {
@@ -184,6 +192,12 @@ impl BackendFlags {
         ensure!(
             url.scheme() != "docker" || (matches!(url.path(), "" | "/") && url.port().is_none()),
             "--backend: write docker://, or docker://PROJECT for one Compose project. DOCKER_HOST names the daemon"
+        );
+        let mut namespaces = self.places("kubernetes://").into_iter().flatten();
+        ensure!(
+            namespaces
+                .all(|name| ActorId::from_parts(None, &name).is_ok_and(|id| id.as_str() == name)),
+            "--backend: write kubernetes://, or kubernetes://NAMESPACE,… for some namespaces. KUBECONFIG names the cluster"
         );
         ensure!(
             url.username().is_empty() && url.password().is_none(),

@@ -3,13 +3,16 @@
 use std::sync::Arc;
 
 use anyhow::ensure;
-use rouse_core::RequestContext;
+use rouse_core::{RequestContext, backend::Backend};
 use rouse_proto::ActorId;
 use tracing::Level;
 
 use super::{backend_flags::BackendFlags, store_flags::StoreFlags};
 use crate::{
-    backend::docker::Daemon,
+    backend::{
+        docker::Daemon,
+        kubernetes::{Cluster, Discovery},
+    },
     doctor::{Report, backend::BackendExam, valkey::examine_valkey},
     stores::Stores,
     telemetry::{Export, logging},
@@ -50,7 +53,11 @@ impl Flags {
             );
             return report.conclude();
         }
-        let backend = self.backend.backend.is_some().then(|| self.backend.backend()).transpose()?;
+        let cluster = self.backend.cluster().await?;
+        let backend: Option<Arc<dyn Backend>> = match &cluster {
+            Some(cluster) => Some(cluster.clone()),
+            None => self.backend.backend.is_some().then(|| self.backend.backend()).transpose()?,
+        };
         ensure!(
             valkey.is_some() || backend.is_some(),
             "nothing to check: give --valkey, --backend, or both"
@@ -63,6 +70,12 @@ impl Flags {
         {
             stores = Stores::new(Some(valkey));
         }
+        let has_many_addresses = cluster.is_some();
+        if let Some(cluster) = cluster
+            && examine_cluster(cluster, &mut report).await.is_none()
+        {
+            return report.conclude();
+        }
         if let Some(backend) = backend {
             let exam = BackendExam {
                 backend,
@@ -72,12 +85,21 @@ impl Flags {
                 host: self.host.map(Arc::from),
                 context: (!self.context.is_empty())
                     .then(|| Arc::new(RequestContext(self.context.into_iter().collect()))),
+                has_many_addresses,
                 lookup_timeout: self.backend.lookup_timeout,
             };
             exam.run(self.actor.as_ref(), &mut report).await;
         }
         report.conclude()
     }
+}
+
+async fn examine_cluster(cluster: Arc<Cluster>, report: &mut Report) -> Option<()> {
+    for (question, answer) in cluster.check_rights().await {
+        report.check(&question, answer);
+    }
+    report.check("the cluster can be watched", Discovery::start(cluster).await)?.look();
+    Some(())
 }
 
 fn context_entry(text: &str) -> Result<(String, String), &'static str> {

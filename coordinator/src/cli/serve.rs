@@ -17,7 +17,10 @@ use tracing::{Level, warn};
 
 use super::{backend_flags::BackendFlags, sections::Part, store_flags::StoreFlags, values};
 use crate::{
-    backend::command::{Commands, Exits},
+    backend::{
+        command::{Commands, Exits},
+        kubernetes::Discovery,
+    },
     descriptors::Descriptors,
     fleet::{Demands, Fleet, FleetBackend, Reloading, Remotes, Sources},
     net::{
@@ -132,7 +135,11 @@ impl Flags {
                 "--valkey: remove it; containers are run by one replica only"
             );
         }
-        let usual = self.demands().has_backend.then(|| self.backend.backend()).transpose()?;
+        let cluster = self.backend.cluster().await?;
+        let usual: Option<Arc<dyn Backend>> = match &cluster {
+            Some(cluster) => Some(cluster.clone()),
+            None => self.demands().has_backend.then(|| self.backend.backend()).transpose()?,
+        };
         let valkey = self.store.valkey()?;
         let identity = Identity::given(
             FlagFile::given("--tls-cert", self.tls_cert.as_ref()),
@@ -152,13 +159,17 @@ impl Flags {
         }
 
         let (exits, exited) = mpsc::unbounded_channel();
-        let fleet = (settings.is_some() || is_docker)
+        let fleet = (settings.is_some() || is_docker || cluster.is_some())
             .then(|| self.fleet(settings.as_ref(), &config, usual.clone(), exits))
             .transpose()?;
         let (backend, prober): (Arc<dyn Backend>, Arc<dyn Prober>) = match &fleet {
             Some(fleet) => (Arc::new(FleetBackend(fleet.clone())), fleet.clone()),
             None => (usual.context("give --backend or --config")?, Arc::new(self.backend.prober())),
         };
+        // Before the core asks for any policy.
+        if let (Some(fleet), Some(cluster)) = (&fleet, cluster) {
+            fleet.follow_kubernetes(Discovery::start(cluster).await?);
+        }
         config.listed = fleet.clone().map(|fleet| fleet as _);
         let stores = Stores::new(valkey.map(ValkeyStore::connect));
         let (metrics, node) = (Arc::new(Metrics::default()), config.node.clone());

@@ -30,6 +30,8 @@ pub struct BackendExam {
     pub host: Option<Arc<str>>,
     pub context: Option<Arc<RequestContext>>,
     pub lookup_timeout: Duration,
+    /// An actor may be at several at once, as a Service's pods are.
+    pub has_many_addresses: bool,
 }
 
 impl BackendExam {
@@ -81,7 +83,10 @@ impl BackendExam {
     ) -> Option<()> {
         let first = report.check("it can be resumed", self.resume(actor, lease).await)?;
         let stays = |route: Option<Route>, fix| {
-            require(route.is_some_and(|r| r.address == first.address), fix)
+            require(
+                route.is_some_and(|r| self.has_many_addresses || r.address == first.address),
+                fix,
+            )
         };
 
         let found = self.lookup(actor).await.map_err(advice);
@@ -104,7 +109,7 @@ impl BackendExam {
             "resuming is idempotent",
             self.resume(actor, lease).await.and_then(|route| stays(Some(route), fix)),
         );
-        if first.ttl.is_zero() {
+        if first.ttl.is_zero() && !self.has_many_addresses {
             report.note("there is no route_ttl_ms, so every request costs a lookup");
         }
         Some(())

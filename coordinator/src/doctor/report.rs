@@ -25,7 +25,7 @@ impl Report {
 
     /// The error says what is wrong and what to change.
     pub fn check<T>(&mut self, what: &str, result: Result<T, impl std::fmt::Display>) -> Option<T> {
-        let problem = result.as_ref().err().map(ToString::to_string);
+        let problem = result.as_ref().err().map(|error| format!("{error:#}"));
         self.print(&match &problem {
             None => format!("ok    {what}\n"),
             Some(problem) => format!("FAIL  {what}: {}\n", problem.replace(char::is_control, " ")),

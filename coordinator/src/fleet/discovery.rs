@@ -8,7 +8,10 @@ use tracing::{info, warn};
 
 use super::Fleet;
 use crate::{
-    backend::docker::{Container, Daemon, State, discover},
+    backend::{
+        docker::{Container, Daemon, State, discover},
+        kubernetes::Discovery,
+    },
     settings::{AllowedHosts, Directory, Found},
 };
 
@@ -54,6 +57,22 @@ impl Fleet {
         if self.sources.lock().found != found {
             self.change_sources(|sources| sources.found = found);
         }
+    }
+
+    /// The directory has the cluster's actors by the time that this returns.
+    pub fn follow_kubernetes(self: &Arc<Self>, mut discovery: Discovery) {
+        let this = self.clone();
+        let take_up = move |discovery: &mut Discovery| {
+            this.set_found(discovery.look());
+            discovery.conclude(|actor| this.problem(actor));
+        };
+        take_up(&mut discovery);
+        tokio::spawn(async move {
+            loop {
+                discovery.until_changed().await;
+                take_up(&mut discovery);
+            }
+        });
     }
 
     /// If any actor is, or may be, a container.
@@ -146,7 +165,7 @@ fn announce(found: &Found, directory: &Directory) {
         (None, Some(host)) => info!(%actor, cause = %host, "found"),
         (None, None) => info!(%actor, "found"),
     }
-    for key in labels.keys().filter(|key| !Found::KEYS.contains(&key.as_str())) {
+    for key in labels.keys().filter(|key| !found.reads(key)) {
         warn!(%actor, cause = format!("{prefix}{key:.100}"), "ignoring a label that Rouse does not read");
     }
 }

@@ -70,7 +70,7 @@ impl AllowedHosts {
 }
 
 impl Found {
-    pub const KEYS: [&str; 11] = [
+    const KEYS: [&str; 11] = [
         "hosts",
         "port",
         "ready",
@@ -88,10 +88,13 @@ impl Found {
         text.split(',').map(str::trim).filter(|word| !word.is_empty())
     }
 
+    pub fn reads(&self, key: &str) -> bool {
+        Self::KEYS.contains(&key) && (key != "needs" || self.platform.is_local())
+    }
+
     fn keys(&self) -> Result<Keys, String> {
         let mut all = Map::new();
-        for (key, text) in self.labels.iter().filter(|(key, _)| Self::KEYS.contains(&key.as_str()))
-        {
+        for (key, text) in self.labels.iter().filter(|(key, _)| self.reads(key)) {
             let explain = |fix: &dyn ToString| format!("{}{key}: {}", self.prefix, fix.to_string());
             let value = match (key.as_str(), text.trim()) {
                 _ if text.len() > LONGEST_LABEL => return Err(explain(&"it is over 16 KiB")),

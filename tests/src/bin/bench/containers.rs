@@ -35,7 +35,7 @@ pub async fn measure() {
     );
     measure_wakes(&project, &run, "A stopped container", "n0").await;
     measure_wakes(&project, &run, "A paused one", "paused").await;
-    measure_cycles(&run).await;
+    measure_cycles(&run, &[1, 2, 3, 4, 5].map(|number| format!("n{number}"))).await;
 }
 
 async fn measure_wakes(project: &Project, run: &Run, title: &str, actor: &str) {
@@ -66,13 +66,13 @@ async fn measure_wakes(project: &Project, run: &Run, title: &str, actor: &str) {
     print_comparison(title, &times);
 }
 
-/// Five containers, each told to sleep again and again under 10 requests a second.
-async fn measure_cycles(run: &Run) {
-    let race = async |number: usize| {
-        let (actor, mut calls) = (format!("n{number}"), Vec::new());
+/// Each is told to sleep again and again under 10 requests a second. Its answers start with its id.
+pub async fn measure_cycles(run: &Run, actors: &[String]) {
+    let race = async |actor: String| {
+        let mut calls = Vec::new();
         run.get(&actor).send().await;
         let sleeps = async {
-            for _ in 0..CYCLES / 5 {
+            for _ in 0..CYCLES / actors.len() {
                 run.until_state(&actor, "awake").await;
                 let slept = run.folder.finish(&["sleep", "--json", &actor]).await;
                 assert!(slept.stdout.contains("slept"), "{}{}", slept.stdout, slept.stderr);
@@ -91,10 +91,12 @@ async fn measure_cycles(run: &Run) {
         let replies = join_all(calls).await;
         replies
             .into_iter()
-            .map(|reply| reply.is_ok_and(|reply| reply.text().trim() == actor))
+            .map(|reply| {
+                reply.is_ok_and(|reply| reply.text().split_whitespace().next() == Some(&actor))
+            })
             .collect::<Vec<_>>()
     };
-    let served = join_all((1..=5).map(race)).await.concat();
+    let served = join_all(actors.iter().cloned().map(race)).await.concat();
     let failed = served.iter().filter(|is_served| !**is_served).count();
     println!(
         "\nIn {CYCLES} cycles of sleep and wake under traffic, {failed} of {} requests failed.",

@@ -4,6 +4,7 @@ mod addresses;
 mod chart;
 mod cold;
 mod containers;
+mod kubernetes;
 mod load;
 mod memory;
 mod programs;
@@ -40,11 +41,13 @@ enum Part {
     Containers,
     /// Bulk transfer through `--tcp`
     Tcp,
+    /// Workloads on a cluster, which `make bench-kubernetes` provides
+    Kubernetes,
 }
 
 #[derive(Parser)]
 struct Flags {
-    /// [default: all of them]
+    /// [default: all but kubernetes]
     parts: Vec<Part>,
     /// How often each warm variant is measured
     #[arg(long, default_value = "9", value_parser = clap::value_parser!(u32).range(1..=20))]
@@ -94,6 +97,9 @@ async fn main() {
     }
     if wants(Part::Tcp) {
         tcp::measure().await;
+    }
+    if flags.parts.contains(&Part::Kubernetes) {
+        kubernetes::measure().await;
     }
     // Last, because it confines this process to some of the cores.
     if wants(Part::Warm) {

@@ -1,0 +1,85 @@
+//! Kubernetes Events, where `kubectl describe` shows them.
+
+use std::hash::BuildHasher;
+
+use fnv::FnvBuildHasher;
+use k8s_openapi::{
+    api::core::v1::{Event, EventSource, ObjectReference},
+    apimachinery::pkg::apis::meta::v1::Time,
+    jiff::Timestamp,
+};
+use kube::{
+    Api,
+    api::{ListParams, ObjectMeta},
+};
+use tracing::warn;
+
+use super::{Cluster, api::call, service::Service, workload::Workload};
+
+impl Cluster {
+    /// In the background: no request waits for it.
+    pub(super) fn record(&self, workload: &Workload, kind: &str, reason: &str, message: String) {
+        tokio::spawn(self.create(fastrand::u64(..), workload.reference(), kind, reason, message));
+    }
+
+    /// Every replica gives it the same name, so there is one.
+    pub(super) fn report(
+        &self,
+        service: &Service,
+        problem: &str,
+    ) -> impl Future<Output = ()> + use<> {
+        let subject = ObjectReference {
+            api_version: Some("v1".into()),
+            kind: Some("Service".into()),
+            namespace: Some(service.namespace.clone()),
+            name: Some(service.name.clone()),
+            uid: Some(service.uid.clone()),
+            ..ObjectReference::default()
+        };
+        let id = FnvBuildHasher::default().hash_one((&service.uid, problem));
+        self.create(id, subject, "Warning", "CannotServe", problem.into())
+    }
+
+    fn create(
+        &self,
+        id: u64,
+        subject: ObjectReference,
+        kind: &str,
+        reason: &str,
+        message: String,
+    ) -> impl Future<Output = ()> + use<> {
+        let namespace = subject.namespace.as_deref().unwrap_or_default();
+        let (api, now) = (Api::namespaced(self.client.clone(), namespace), Time(Timestamp::now()));
+        let event = Event {
+            metadata: ObjectMeta { name: Some(format!("rouse.{id:x}")), ..ObjectMeta::default() },
+            involved_object: subject,
+            type_: Some(kind.into()),
+            reason: Some(reason.into()),
+            message: Some(message),
+            source: Some(EventSource { component: Some("rouse".into()), host: None }),
+            first_timestamp: Some(now.clone()),
+            last_timestamp: Some(now),
+            count: Some(1),
+            ..Event::default()
+        };
+        async move {
+            match call(api.create(&Default::default(), &event)).await {
+                Err(error) if !error.is_conflict() => {
+                    warn!(cause = error.cause, "cannot record an Event")
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// Why it could not make a pod, if that was the last thing that it tried.
+    pub(super) async fn last_refusal(&self, workload: &Workload) -> Option<String> {
+        let api: Api<Event> = Api::namespaced(self.client.clone(), &workload.namespace);
+        let own = format!("involvedObject.uid={},source=statefulset-controller", workload.uid);
+        let events = call(api.list(&ListParams::default().fields(&own))).await.ok()?;
+        let is_refusal = |event: &Event| event.reason.as_deref() == Some("FailedCreate");
+        let last =
+            events.into_iter().max_by_key(|one| (one.last_timestamp.clone(), is_refusal(one)));
+        last.filter(is_refusal)?.message
+    }
+}

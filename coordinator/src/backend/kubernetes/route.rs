@@ -1,0 +1,138 @@
+//! Where requests go: to a pod as soon as it can serve, and then to the Service's address.
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
+
+use futures_util::future::join_all;
+use rouse_core::backend::{Failure, Fault, NamedPorts, Route};
+use tokio::{
+    net::TcpStream,
+    time::{Instant, timeout},
+};
+
+use super::{
+    Cluster,
+    discovery::Binding,
+    pod::{Pod, Probe},
+    service::Port,
+};
+use crate::probe;
+
+/// Short, so that gateways leave their pooled connections to a pod soon after it is told to end.
+const SERVICE_TTL: Duration = Duration::from_secs(2);
+/// Each node learns of a Service's new pod in its own time.
+const SETTLING: Duration = Duration::from_secs(2);
+/// With no news, a pod's address is trusted for as long as the cluster's DNS would give it out.
+const POD_NEWS_LASTS: Duration = Duration::from_secs(30);
+const PROBE_LASTS: Duration = Duration::from_millis(500);
+const CONNECT_PATIENCE: Duration = Duration::from_millis(250);
+const SERVICE_RETRY: Duration = Duration::from_secs(5);
+const PODS_TRIED: usize = 3;
+
+impl Cluster {
+    /// Makes no call to the API server.
+    pub(super) async fn route(&self, binding: &Binding) -> Result<Option<Route>, Failure> {
+        let (mut pods, outage) = {
+            let all = self.mirror.borrow();
+            let is_wanted = all.latest(&binding.workload).is_some_and(|now| now.replicas > 0);
+            let pods = all.pods_of(&binding.workload).filter(|_| is_wanted);
+            (pods.cloned().collect::<Vec<_>>(), all.outage(&binding.service.namespace).cloned())
+        };
+        if let Some(ip) = working_service_ip(binding, &pods).await {
+            let at = |port: &Port| Some(SocketAddr::new(ip, port.number));
+            return Ok(route_by(binding, SERVICE_TTL, at));
+        }
+        pods.retain(|pod| !pod.is_terminating && (pod.is_ready() || pod.pending.is_some()));
+        if outage.as_ref().is_none_or(|outage| outage.since.elapsed() < POD_NEWS_LASTS) {
+            fastrand::shuffle(&mut pods);
+            pods.sort_by_key(|pod| !pod.is_ready());
+            for pod in pods.iter().take(PODS_TRIED) {
+                if serves(binding, pod).await {
+                    // Pods' addresses are reused, so nothing is promised.
+                    return Ok(route_by(binding, Duration::ZERO, |port| pod.address(&port.target)));
+                }
+            }
+        }
+        outage.map_or(Ok(None), |outage| Err(Failure::unavailable(outage.describe())))
+    }
+}
+
+fn route_by(
+    binding: &Binding,
+    ttl: Duration,
+    address: impl Fn(&Port) -> Option<SocketAddr>,
+) -> Option<Route> {
+    let mut named = NamedPorts::new();
+    for port in &binding.service.ports {
+        let lacking = || Failure::new(Fault::Broken, "its pod has no port for that `targetPort`");
+        let names = port.names().filter_map(|name| name.parse().ok());
+        named.extend(names.map(|name| (name, address(port).ok_or_else(lacking))));
+    }
+    Some(Route { named_ports: Some(Arc::new(named)), ..Route::new(address(&binding.port)?, ttl) })
+}
+
+async fn working_service_ip(binding: &Binding, pods: &[Arc<Pod>]) -> Option<IpAddr> {
+    // The Service, or a connection through it, may still lead to such a pod.
+    if pods.iter().any(|pod| pod.is_terminating && pod.ready_since.is_some()) {
+        return None;
+    }
+    let address = SocketAddr::new(binding.service.ip?, binding.port.number);
+    let has_settled = |pod: &&Arc<Pod>| pod.ready_since.is_some_and(|at| at.elapsed() > SETTLING);
+    let pod = pods.iter().find(has_settled)?;
+    let (worked, failed) = {
+        let passed = pod.passed.lock();
+        (passed.service_address, passed.service_failed)
+    };
+    if worked != Some(address) {
+        if failed.is_some_and(|at| at.elapsed() < SERVICE_RETRY) {
+            return None;
+        }
+        if binding.is_checked && !accepts(address).await {
+            pod.passed.lock().service_failed = Some(Instant::now());
+            return None;
+        }
+        pod.passed.lock().service_address = Some(address);
+    }
+    Some(address.ip())
+}
+
+/// With no probe a pod is ready before it listens, and with one, up to a period after.
+async fn serves(binding: &Binding, pod: &Pod) -> bool {
+    let Some(address) = pod.address(&binding.port.target) else { return false };
+    if !binding.is_checked {
+        return pod.is_ready();
+    }
+    let has_just_passed = pod.passed.lock().probes.is_some_and(|at| at.elapsed() < PROBE_LASTS);
+    if !pod.is_ready() && !has_just_passed {
+        let probes = pod.pending.iter().flatten().map(|probe| passes(probe, address.ip()));
+        if join_all(probes).await.contains(&false) {
+            return false;
+        }
+        pod.passed.lock().probes = Some(Instant::now());
+    }
+    let listens = pod.passed.lock().own_address == Some(address) || accepts(address).await;
+    pod.passed.lock().own_address = listens.then_some(address);
+    listens
+}
+
+async fn accepts(address: SocketAddr) -> bool {
+    matches!(timeout(CONNECT_PATIENCE, TcpStream::connect(address)).await, Ok(Ok(_)))
+}
+
+/// As the kubelet would, except that a redirect, which it might follow, is left to it.
+async fn passes(probe: &Probe, ip: IpAddr) -> bool {
+    let address = SocketAddr::new(ip, probe.port);
+    let Some((path, own)) = &probe.http else { return accepts(address).await };
+    let host = address.to_string();
+    let usual = [("host", host.as_str()), ("accept", "*/*"), ("user-agent", "kube-probe/rouse")];
+    let is_given = |name: &str| own.iter().any(|(given, _)| given.eq_ignore_ascii_case(name));
+    let mut headers: Vec<_> = usual.into_iter().filter(|(name, _)| !is_given(name)).collect();
+    headers.extend(own.iter().map(|(name, value)| (name.as_str(), value.as_str())));
+    // A slower one would hold up lookups, and the kubelet still runs it.
+    let limit = probe.timeout.min(Duration::from_secs(1));
+    let status = timeout(limit, probe::get(address, path, &headers)).await;
+    matches!(status, Ok(Ok(status)) if status.is_success())
+}

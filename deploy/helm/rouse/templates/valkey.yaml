@@ -1,0 +1,31 @@
+{{- if include "rouse.hasOwnValkey" . }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: rouse-valkey
+spec:
+  # Two at once would each grant the same lease.
+  replicas: 1
+  strategy: { type: Recreate }
+  selector: { matchLabels: { app.kubernetes.io/name: rouse-valkey } }
+  template:
+    metadata: { labels: { app.kubernetes.io/name: rouse-valkey } }
+    spec:
+      {{- include "rouse.pod" . | nindent 6 }}
+      automountServiceAccountToken: false
+      containers:
+      - name: valkey
+        {{- include "rouse.container" (list .Values .Values.valkey) | nindent 8 }}
+        command: [valkey-server, --save, "", --protected-mode, "no"]
+        ports: [{ name: valkey, containerPort: 6379 }]
+        readinessProbe: { tcpSocket: { port: valkey }, periodSeconds: 2 }
+        livenessProbe: { exec: { command: [valkey-cli, -e, ping] } }
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: rouse-valkey
+spec:
+  selector: { app.kubernetes.io/name: rouse-valkey }
+  ports: [{ name: valkey, port: 6379, targetPort: valkey }]
+{{- end }}
