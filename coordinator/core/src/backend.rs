@@ -34,6 +34,16 @@ pub trait Backend: Send + Sync {
     async fn busy(&self, _actor: &ActorId) -> Option<String> {
         None
     }
+
+    /// Whether an actor that does not run still takes up what `suspend` would free.
+    fn is_half_started(&self, _actor: &ActorId) -> bool {
+        false
+    }
+
+    /// Whether another actor's resume is waiting for this one's.
+    fn is_awaited(&self, _actor: &ActorId) -> bool {
+        false
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -26,6 +26,8 @@ pub struct Parts {
     pub spaces: Arc<Spaces>,
     pub lookups: Arc<Lookups>,
     pub resume_slots: Pool,
+    /// Those that wait for a need may hold all of the others.
+    pub slots_for_needs: Pool,
     pub finder: Finder,
     pub setbacks: Setbacks,
     pub records: Arc<Records>,
@@ -50,6 +52,7 @@ impl Parts {
             history: History::new(config.node.clone(), shared_history),
             lookups: Lookups::new(outside.clone(), &config, spaces.clone()),
             resume_slots: Pool::new(config.max_concurrent_resumes),
+            slots_for_needs: Pool::new(config.max_waiters),
             finder: Finder::new(config.clone(), outside.clone(), spaces.clone()),
             setbacks: Setbacks::new(),
             draining: CancellationToken::new(),

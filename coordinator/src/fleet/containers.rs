@@ -105,8 +105,10 @@ impl Fleet {
             .retain(|own, run| own != actor || run.ready.peek().is_none_or(Result::is_ok));
         daemon.start(&before).await?;
         let (_, container) = self.container(actor, spec).await?;
-        let run = self.run_of(actor, spec, &container, host).ok_or_else(|| ended(&container))?;
-        let ready = run.ready.await;
+        let ready = match self.run_of(actor, spec, &container, host) {
+            Some(run) => run.ready.await,
+            None => Err(ended(&container)),
+        };
         if ready.as_ref().is_err_and(|failure| failure.fault == Fault::Broken)
             && before.state == State::Stopped
         {
@@ -134,6 +136,7 @@ impl Fleet {
         let patience = spec.stop_timeout.or(container.stop_timeout).unwrap_or(DEFAULT_STOP_TIMEOUT);
         let rest = tokio::spawn(async move {
             let result = match (container.state, how) {
+                _ if container.is_restarting => daemon.stop(&container, patience).await,
                 (State::Stopped, _) | (State::Paused, Sleep::Pause) => Ok(()),
                 (_, Sleep::Pause) => daemon.pause(&container).await,
                 (_, Sleep::Stop) => daemon.stop(&container, patience).await,

@@ -249,6 +249,18 @@ impl Backend for FleetBackend {
         Ok(Some(page))
     }
 
+    fn is_half_started(&self, actor: &ActorId) -> bool {
+        let spec = self.0.spec(actor).filter(|spec| !spec.platform.is_local());
+        spec.is_some_and(|spec| {
+            self.0.remotes.of(Some(&spec)).is_ok_and(|backend| backend.is_half_started(actor))
+        })
+    }
+
+    fn is_awaited(&self, actor: &ActorId) -> bool {
+        let starting = self.0.starting.all();
+        self.0.first_to_need(actor, starting).is_some()
+    }
+
     async fn busy(&self, actor: &ActorId) -> Option<String> {
         if let Some(other) = self.0.needed_by(actor) {
             return Some(format!("`{other}` needs it"));

@@ -37,6 +37,12 @@ impl Drop for Claim<'_> {
     }
 }
 
+impl Starting {
+    pub fn all(&self) -> Vec<ActorId> {
+        self.0.lock().clone()
+    }
+}
+
 impl Fleet {
     pub(super) async fn wake_needs(
         &self,
@@ -82,10 +88,13 @@ impl Fleet {
     }
 
     pub(super) fn needed_by(&self, need: &ActorId) -> Option<ActorId> {
-        let directory = self.directory();
         // In this order, since an actor leaves the first list only once it is on the second.
-        let starting = self.starting.0.lock().clone();
-        starting.into_iter().chain(self.actors_up()).find(|actor| {
+        self.first_to_need(need, [self.starting.all(), self.actors_up()].concat())
+    }
+
+    pub(super) fn first_to_need(&self, need: &ActorId, actors: Vec<ActorId>) -> Option<ActorId> {
+        let directory = self.directory();
+        actors.into_iter().find(|actor| {
             directory.spec(actor).is_some_and(|spec| spec.needs_of(actor).any(|one| one == *need))
         })
     }

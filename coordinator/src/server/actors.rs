@@ -150,10 +150,17 @@ pub async fn one(replica: &Replica, actor: ActorId) -> Actor {
 async fn recorded(replica: &Replica, actor: &ActorId) -> StoreResult<Option<Actor>> {
     let Some(idle) = replica.coordinator.idle(actor) else { return Ok(None) };
     let reading = replica.stores.records.change(actor, &Change::Read).await?;
-    Ok(reading
-        .record
-        .as_ref()
-        .map(|record| Actor::of_record(actor.clone(), record, &reading, idle)))
+    let Some(record) = &reading.record else { return Ok(None) };
+    let found = Actor::of_record(actor.clone(), record, &reading, idle);
+    if let Some(problem) = replica.fleet.as_ref().and_then(|fleet| fleet.problem(actor)) {
+        return Ok(Some(Actor { note: Some(problem), ..Actor::new(found.actor, State::Failed) }));
+    }
+    if found.state != State::Failed || found.note.is_some() {
+        return Ok(Some(found));
+    }
+    let history = replica.coordinator.history(actor).await;
+    let failure = history.into_iter().rfind(|one| one.what == What::WakeFailed);
+    Ok(Some(Actor { note: failure.and_then(|failure| failure.error), ..found }))
 }
 
 async fn has_record(replica: &Replica, actor: &ActorId) -> StoreResult<bool> {

@@ -15,6 +15,7 @@ async fn a_database_that_two_need_starts_once_first_and_sleeps_last() {
     project.create("db", &[], &format!("sleep 1; {SERVE}")).await;
     project.create("app", &[], SERVE).await;
     let file = "defaults: { idle: 2s, needs: [db] }
+coordinator: { max_concurrent_resumes: 1 }
 actors:
   db: { container: PROJECT-db, hosts: [] }
   app: { container: PROJECT-app }

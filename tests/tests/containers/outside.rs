@@ -42,11 +42,11 @@ async fn rouse_follows_what_is_done_from_outside() {
 
 #[tokio::test]
 async fn no_request_reaches_a_container_that_took_the_address_even_with_events_cut() {
-    let project = Project::start().await;
-    project.enable("a", &[], SERVE).await;
-    project.create("thief", &[], SERVE).await;
-    let run = project.run("", &[]).await;
     for is_cut in [false, true] {
+        let project = Project::start().await;
+        project.enable("a", &[], SERVE).await;
+        project.create("thief", &[], SERVE).await;
+        let run = project.run("", &[]).await;
         assert_answers(&run, "a", "a").await;
         let address = project.ip("a").await;
         if is_cut {
@@ -62,7 +62,6 @@ async fn no_request_reaches_a_container_that_took_the_address_even_with_events_c
             project.tap.mend();
         }
         assert_answers(&run, "a", "a").await;
-        project.command("kill", "thief").await;
     }
 }
 

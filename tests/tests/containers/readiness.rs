@@ -63,12 +63,14 @@ async fn a_container_that_does_not_start_fails_its_requests_and_why_tells_the_ca
     project
         .enable("deaf", &["--label=rouse.start_timeout=1s"], "exec python3 -m http.server 81")
         .await;
+    project.enable("loops", &["--restart=unless-stopped"], "exit 4").await;
     project.enable("broken", &["--entrypoint=no-such-program"], "").await;
     project.enable("vague", &["--expose=81"], SERVE).await;
     let run = project.run("", &[]).await;
     for (actor, causes) in [
         ("exits", &["exited with status 3", "no database"][..]),
         ("deaf", &["not ready within `start_timeout`", "refused"]),
+        ("loops", &[]),
         ("broken", &["no-such-program"]),
         ("vague", &["[80, 81]", "rouse.port"]),
     ] {
@@ -76,6 +78,7 @@ async fn a_container_that_does_not_start_fails_its_requests_and_why_tells_the_ca
         until("why has it", async || !run.why(actor).await["history"][0].is_null()).await;
         let why = run.folder.finish(&["why", actor]).await.stdout;
         assert!(causes.iter().all(|cause| why.contains(cause)), "{why}");
-        assert_ne!(project.inspect(actor, "State.Status").await, "running");
+        let status = project.inspect(actor, "State.Status").await;
+        assert!(status == "exited" || status == "created", "{actor} is {status}");
     }
 }

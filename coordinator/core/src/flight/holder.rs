@@ -335,7 +335,9 @@ fn new_tenure(cx: &Context) -> Box<Tenure> {
 }
 
 fn ask_for_slot(cx: &Context, turn: Turn) -> Place {
-    cx.parts.resume_slots.enter(cx.flight.share, turn, Instant::now())
+    let is_awaited = cx.parts.outside.backend.is_awaited(&cx.flight.actor);
+    let slots = if is_awaited { &cx.parts.slots_for_needs } else { &cx.parts.resume_slots };
+    slots.enter(cx.flight.share, turn, Instant::now())
 }
 
 async fn until_granted(cx: &Context, mut slot: Place) -> Place {

@@ -227,6 +227,7 @@ async fn check_with_backend(
         (Ok(None), Some(_)) if may_be_starting(parts, actor, &reading) => {
             return Err(Kept::gave_way("it may still be starting"));
         }
+        (Ok(None), Some(_)) if parts.outside.backend.is_half_started(actor) => return Ok(reading),
         (Ok(None), Some(record)) => Change::Forget { token: record.token },
         (Err(failure), Some(record)) if failure.fault == Fault::NotFound => {
             Change::Forget { token: record.token }

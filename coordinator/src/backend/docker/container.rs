@@ -29,6 +29,8 @@ pub struct Container {
     pub started: String,
     pub labels: BTreeMap<String, String>,
     pub state: State,
+    /// Stopped, and about to be started again by its restart policy.
+    pub is_restarting: bool,
     /// How its last run ended.
     pub ending: String,
     pub is_removed_when_stopped: bool,
@@ -73,6 +75,7 @@ impl From<ContainerInspectResponse> for Container {
                 (Some(true), _, Some(false) | None) => State::Running,
                 _ => State::Stopped,
             },
+            is_restarting: state.restarting == Some(true),
             ending: match state.oom_killed {
                 Some(true) => "ran out of memory".into(),
                 _ => format!("exited with status {}", state.exit_code.unwrap_or(0)),

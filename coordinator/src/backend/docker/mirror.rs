@@ -16,6 +16,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use rouse_core::backend::Failure;
 use tokio::{
     sync::watch,
+    task::JoinHandle,
     time::{sleep, timeout},
 };
 use tracing::warn;
@@ -27,6 +28,7 @@ const EVENTS: [&str; 9] =
 /// Events are asked for from this long before a listing, in case the daemon's clock is behind.
 const OVERLAP: Duration = Duration::from_secs(10);
 const INSPECTED_AT_ONCE: usize = 8;
+const LISTING_PATIENCE: Duration = Duration::from_secs(2);
 const PAUSE: Duration = Duration::from_millis(200);
 
 #[derive(Default)]
@@ -111,15 +113,15 @@ impl Daemon {
     }
 
     /// Returns when it began.
-    async fn list(&self) -> anyhow::Result<SystemTime> {
+    async fn list(self: &Arc<Self>) -> anyhow::Result<SystemTime> {
         let (began, options) =
             (SystemTime::now(), ListContainersOptions { all: true, ..Default::default() });
         let listed = timeout(PATIENCE, self.client.list_containers(Some(options))).await??;
         let mut ids: HashSet<_> = listed.into_iter().filter_map(|one| one.id).collect();
         ids.extend(self.mirror.borrow().containers.keys().cloned());
-        stream::iter(ids)
-            .for_each_concurrent(INSPECTED_AT_ONCE, async |id| self.refresh(&id).await)
-            .await;
+        // One that cannot be inspected stays in doubt, and holds up no other.
+        let inspect = async |id| drop(timeout(LISTING_PATIENCE, self.inspect_apart(id)).await);
+        stream::iter(ids).for_each_concurrent(INSPECTED_AT_ONCE, inspect).await;
         Ok(began)
     }
 
@@ -148,11 +150,15 @@ impl Daemon {
             };
             if let Some(id) = id {
                 // Apart, because the daemon does not describe a container while it is starting it.
-                let (this, number) = (self.clone(), self.doubt(&id));
-                tokio::spawn(async move { this.inspect(&id, number).await });
+                self.inspect_apart(id);
             }
         }
         bail!("the stream ended")
+    }
+
+    fn inspect_apart(self: &Arc<Self>, id: String) -> JoinHandle<()> {
+        let (this, number) = (self.clone(), self.doubt(&id));
+        tokio::spawn(async move { this.inspect(&id, number).await })
     }
 
     pub(super) async fn refresh(&self, id: &str) {
@@ -174,6 +180,7 @@ impl Daemon {
     /// Tries until it has an answer, or a later one has begun.
     async fn inspect(&self, id: &str, number: u64) {
         let counts = |mirror: &Mirror| mirror.doubts.get(id) == Some(&number);
+        let mut pause = PAUSE;
         while counts(&self.mirror.borrow()) {
             let found = match timeout(PATIENCE, self.client.inspect_container(id, None)).await {
                 Ok(Ok(found)) => Some(found.into()),
@@ -181,7 +188,8 @@ impl Daemon {
                 failed => {
                     let cause = failed.ok().and_then(Result::err).map(|error| error.to_string());
                     warn!(id, cause, "cannot inspect a container");
-                    sleep(PAUSE).await;
+                    sleep(pause).await;
+                    pause = PATIENCE.min(pause * 2);
                     continue;
                 }
             };
