@@ -64,7 +64,7 @@ impl Fleet {
         let this = self.clone();
         let take_up = move |discovery: &mut Discovery| {
             this.set_found(discovery.look());
-            discovery.conclude(|actor| this.problem(actor));
+            discovery.conclude(&this.directory());
         };
         take_up(&mut discovery);
         tokio::spawn(async move {

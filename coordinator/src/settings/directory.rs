@@ -82,6 +82,8 @@ pub struct Directory {
     pub(super) containers: HashMap<String, Name>,
     pub(super) families: Vec<Listing>,
     pub(super) defaults: Arc<Defaults>,
+    /// The discovered actors that claim hosts, and whether each has lost one to another.
+    pub(super) claimants: HashMap<ActorId, bool>,
 }
 
 impl Directory {
@@ -197,7 +199,11 @@ impl Directory {
         };
         let claimed = host.and_then(|host| self.hosts.actor(host));
         let claimed = claimed.filter(|(actor, by)| is_its_claim(actor, by)).map(|(actor, _)| actor);
-        let actor = claimed.or(guess.filter(is_open));
+        let guess = guess.filter(is_open);
+        // The gateway's own pattern makes that host the guessed actor's default one.
+        let is_default = guess.as_ref().is_some_and(|actor| self.find(actor).is_some());
+        let actor =
+            claimed.filter(|actor| !is_default || !self.claimants.contains_key(actor)).or(guess);
         let bare = ResolveResponse {
             version: self.version(),
             actor: actor.as_ref().map(ActorId::to_string).unwrap_or_default(),

@@ -137,9 +137,10 @@ impl Directory {
                 continue;
             }
             let keys = one.problem.clone().map_or_else(|| one.keys(), Err);
-            match keys.and_then(|keys| self.resolve_found(one, &keys, &self.defaults.keys)) {
+            let spec = keys.and_then(|keys| self.resolve_found(one, &keys, &self.defaults.keys));
+            match spec.and_then(|spec| self.keep_from_files_actors(one, spec)) {
                 Ok(spec) => all.put(one, spec),
-                Err(problem) => all.fail(one, problem, self),
+                Err(problem) => all.fail(one, problem, self, true),
             }
             kept.push(one);
         }
@@ -147,12 +148,33 @@ impl Directory {
             all.actors().map(|actor| (default_host(actor), actor.clone())).collect();
         // Default hosts first, so that no wildcard is in their way.
         kept.sort_by_key(|one| all.spec(&one.actor).is_some_and(|spec| spec.has_own_hosts));
-        for one in kept {
-            if let Err(problem) = all.claim_hosts(one, &default_hosts, allowed) {
-                all.fail(one, problem, self);
+        for one in &kept {
+            let sound = all.find(&one.actor).filter(|listing| listing.spec.problem.is_none());
+            if let Some(Err(fix)) = sound.map(|listing| all.check_needs(listing)) {
+                all.fail(one, format!("{}needs: {fix}", one.prefix), self, true);
+            }
+            let claimed = all.claim_hosts(one, &default_hosts, allowed);
+            if one.labels.contains_key("hosts") {
+                all.claimants.insert(one.actor.clone(), claimed.is_err());
+            }
+            if let Err(lost) = claimed {
+                let earlier = all.spec(&one.actor).and_then(|spec| spec.problem.clone());
+                all.fail(one, earlier.unwrap_or(lost), self, false);
             }
         }
         (all, left_out)
+    }
+
+    pub fn has_lost_a_claim(&self, actor: &ActorId) -> bool {
+        self.claimants.get(actor) == Some(&true)
+    }
+
+    /// A label could name one of them after a neighbour that was left out for having its name.
+    fn keep_from_files_actors(&self, found: &Found, spec: Spec) -> Result<Spec, String> {
+        let mut own = spec.needs_of(&found.actor).filter(|_| found.labels.contains_key("needs"));
+        let taken = own.find(|need| self.find(need).is_some());
+        drop(own);
+        taken.map_or(Ok(spec), |need| Err(format!("{}needs: `{need}` is the file's", found.prefix)))
     }
 
     fn resolve_found(&self, found: &Found, own: &Keys, defaults: &Keys) -> Result<Spec, String> {
@@ -169,6 +191,10 @@ impl Directory {
         Ok(Spec { tcp: None, ..spec })
     }
 
+    fn is_claimant(&self, name: &Name) -> bool {
+        matches!(name, Name::One(actor) if self.claimants.get(actor) == Some(&false))
+    }
+
     fn put(&mut self, found: &Found, spec: Spec) {
         let name = Name::One(found.actor.clone());
         if let Platform::Container(id) = &found.platform {
@@ -178,18 +204,22 @@ impl Directory {
         self.listings.insert(name, listing);
     }
 
-    /// It keeps only its default host, where its clients are told that it has failed.
-    fn fail(&mut self, found: &Found, problem: String, file: &Self) {
-        let bare = Keys::default();
-        let Ok(spec) = file.resolve_found(found, &bare, &bare) else { return };
-        for claim in spec.hosts.iter().filter(|claim| file.hosts.rival(claim).is_none()) {
-            let _ = self.hosts.add(claim, &Name::One(found.actor.clone()));
+    /// Its clients are told so, at its default host or at those that it `may_claim`. If it let go
+    /// of those, a passing fault would hand them to a rival for good.
+    fn fail(&mut self, found: &Found, problem: String, file: &Self, may_claim: bool) {
+        let (bare, mut hosts) = (Keys::default(), found.clone());
+        hosts.labels.retain(|key, _| key == "hosts" && may_claim);
+        let own = hosts.keys().and_then(|keys| file.resolve_found(found, &keys, &bare));
+        let Ok(spec) = own.or_else(|_| file.resolve_found(found, &bare, &bare)) else { return };
+        let usual = Claim::Exact(default_host(&found.actor));
+        if file.hosts.rival(&usual).is_none() {
+            let _ = self.hosts.add(&usual, &Name::One(found.actor.clone()));
         }
         let problem = crate::output::printable(&problem.chars().take(400).collect::<String>());
         self.put(found, Spec { problem: Some(problem), ..spec });
     }
 
-    /// All or none of them, and only if its needs are sound too.
+    /// All or none of them.
     fn claim_hosts(
         &mut self,
         found: &Found,
@@ -197,11 +227,7 @@ impl Directory {
         allowed: &[AllowedHosts],
     ) -> Result<(), String> {
         let Found { actor, prefix, labels, .. } = found;
-        let Some(listing) = self.find(actor).filter(|one| one.spec.problem.is_none()).cloned()
-        else {
-            return Ok(());
-        };
-        self.check_needs(&listing).map_err(|fix| format!("{prefix}needs: {fix}"))?;
+        let Some(listing) = self.find(actor).cloned() else { return Ok(()) };
         for claim in &listing.spec.hosts {
             let by_default = default_hosts.get(&claim.to_string()).cloned().map(Name::One);
             let is_free_to_claim = allowed.is_empty()
@@ -211,6 +237,7 @@ impl Directory {
             let rival = by_default
                 .iter()
                 .chain(self.hosts.rival(claim))
+                .chain(self.hosts.beneath(claim).filter(|other| self.is_claimant(other)))
                 .find(|other| **other != listing.name);
             let fix = match rival {
                 _ if *claim == Claim::Suffix(String::new()) => "only the file can give that".into(),
@@ -290,6 +317,9 @@ actors:
             ("hosts", "younger.localhost", "`younger` has it"),
             ("hosts", "old.test", "`old` has it"),
             ("hosts", "www.old.test", "`old` has it"),
+            ("hosts", "*.test", "`old` has it"),
+            ("needs", "shop", "`shop` is the file's"),
+            ("needs", "lab/ann", "`lab/ann` is the file's"),
         ] {
             let all = discover(
                 &[older.clone(), found("new", &[(key, value)]), found("younger", &[])],
@@ -306,6 +336,25 @@ actors:
                 hosts.map(|host| all.resolve(Some(host), None).actor),
                 ["old", "younger", "shop", "rest", "new"]
             );
+        }
+    }
+
+    #[test]
+    fn an_actor_that_fails_for_another_cause_keeps_its_hosts() {
+        let claim = ("hosts", "mine.test");
+        let all = discover(&[found("a", &[claim, ("idle", "soon")]), found("b", &[claim])], &[]);
+        assert_eq!(all.resolve(Some("mine.test"), None).actor, "a");
+        assert!(spec(&all, "a").problem.as_ref().unwrap().starts_with("rouse.idle"));
+        let has_lost = |actor: &str| all.has_lost_a_claim(&actor.parse().unwrap());
+        assert_eq!(["a", "b"].map(has_lost), [false, true]);
+    }
+
+    #[test]
+    fn a_host_that_the_gateways_pattern_gives_to_an_actor_stays_its_own() {
+        let all = discover(&[found("s/a", &[("hosts", "*.s.test")]), found("s/b", &[])], &[]);
+        for (name, actor) in [("b", "s/b"), ("c", "s/a")] {
+            let guess = format!("s/{name}").parse().ok();
+            assert_eq!(all.resolve(Some(&format!("{name}.s.test")), guess).actor, actor);
         }
     }
 

@@ -96,6 +96,13 @@ impl Hosts {
         self.claimed(&sample).map(|(_, owner)| owner)
     }
 
+    /// Whose claims a wildcard covers.
+    pub fn beneath<'a>(&'a self, claim: &'a Claim) -> impl Iterator<Item = &'a Name> {
+        let suffix = if let Claim::Suffix(suffix) = claim { Some(suffix) } else { None };
+        let ending_so = |suffix| self.owners.iter().filter(move |(text, _)| text.ends_with(suffix));
+        suffix.map(String::as_str).into_iter().flat_map(ending_so).map(|(_, owner)| owner)
+    }
+
     /// `host` is normalised, or empty. Also returns whose claim it is.
     pub fn actor(&self, host: &str) -> Option<(ActorId, &Name)> {
         self.claimed(host).or_else(|| self.one("*"))

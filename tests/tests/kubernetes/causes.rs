@@ -38,6 +38,8 @@ async fn a_pod_that_cannot_start_gives_a_fitting_reason_and_kubernetes_words() {
         assert_fails(&rouse, &space.actor(name), reason, words).await;
     };
     join_all(cases.map(check)).await;
+    space.kubectl("annotate service/no-image rouse/idle=2s").await;
+    space.until_field("deployment/no-image", ".spec.replicas", "0").await;
 }
 
 #[tokio::test]

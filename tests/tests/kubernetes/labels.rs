@@ -61,7 +61,10 @@ async fn a_bad_service_fails_alone_and_says_why() {
     let elder = tenant.field("service/elder", ".metadata.uid").await;
     until("that is noted", async || noted().await.contains(&elder)).await;
     drop(rouse);
-    let rouse = space.run_for(&[&space, &tenant], "", &[]).await;
+    let forbidden = space.neighbour().await;
+    let rouse = space.run_for(&[&space, &tenant, &forbidden], "", &[]).await;
+    let reply = rouse.run.get(&forbidden.actor("web")).hold(1000).send().await;
+    reply.assert_refused(Reason::BackendUnavailable);
     Answer::from_actor(&rouse.run.at("shop.test").send().await, &space.actor("owner"));
     tenant.kubectl("annotate --overwrite service/bad-idle rouse/idle=1h").await;
     let mended = tenant.actor("bad-idle");

@@ -18,7 +18,7 @@ use super::{
     workload::Workload,
 };
 use crate::{
-    settings::{DEFAULT_STOP_TIMEOUT, Found, Platform},
+    settings::{DEFAULT_STOP_TIMEOUT, Directory, Found, Platform},
     values,
 };
 
@@ -43,11 +43,13 @@ pub struct Discovery {
     /// By each Service's id: what it claims, and the round in which that was first seen.
     claims: HashMap<String, (Claim, u64)>,
     round: u64,
-    /// The ids of Services that claim something and have failed. They are kept in the cluster,
+    /// The ids of Services that have lost a host or a workload. They are kept in the cluster,
     /// since nothing there says when a claim was made, and an older Service must gain nothing by
     /// a restart of Rouse.
     failed_claims: BTreeSet<String>,
     services: Vec<(ActorId, Arc<Service>)>,
+    /// Those whose workload is another's.
+    seconds: HashSet<ActorId>,
     reported: HashSet<(String, String)>,
     /// Those that may have a note, by their ids.
     ever_bound: HashMap<String, Arc<Workload>>,
@@ -68,6 +70,7 @@ impl Discovery {
             round: 0,
             failed_claims: failed.value,
             services: Vec::new(),
+            seconds: HashSet::new(),
             reported: HashSet::new(),
             ever_bound: HashMap::new(),
         })
@@ -85,6 +88,7 @@ impl Discovery {
             (all.services.values().cloned().collect(), all.workloads().cloned().collect())
         };
         self.rank(services);
+        self.seconds.clear();
         let (index, mut owners) = (index_by_label(&workloads), HashMap::new());
         let (mut bindings, mut found) = (HashMap::new(), Vec::new());
         for (actor, service) in &self.services {
@@ -95,6 +99,7 @@ impl Discovery {
                 match *owners.entry(workload.uid.clone()).or_insert(actor) {
                     owner if owner == actor => Ok(Arc::new(binding)),
                     owner => {
+                        self.seconds.insert(actor.clone());
                         Err(format!("{workload} is `{owner}` already; label only one Service"))
                     }
                 }
@@ -128,7 +133,8 @@ impl Discovery {
     }
 
     /// Tells the cluster what came of the last look.
-    pub fn conclude(&mut self, problem_of: impl Fn(&ActorId) -> Option<String>) {
+    pub fn conclude(&mut self, directory: &Directory) {
+        let problem_of = |actor| directory.spec(actor)?.problem.clone();
         let failed =
             self.services.iter().filter_map(|(actor, one)| Some((one, problem_of(actor)?)));
         let (failed, cluster): (Vec<_>, _) = (failed.collect(), self.cluster.clone());
@@ -138,7 +144,9 @@ impl Discovery {
         let reports: Vec<_> =
             new.map(|(service, problem)| cluster.report(service, problem)).collect();
         self.reported = failed.iter().map(id).collect();
-        let claims: BTreeSet<_> = failed.iter().map(|(service, _)| service.uid.clone()).collect();
+        let has_lost = |actor| directory.has_lost_a_claim(actor) || self.seconds.contains(actor);
+        let losers = self.services.iter().filter(|(actor, _)| has_lost(actor));
+        let claims: BTreeSet<_> = losers.map(|(_, service)| service.uid.clone()).collect();
         let changed = (claims != self.failed_claims).then(|| claims.clone());
         self.failed_claims = claims;
         let all = self.cluster.mirror.borrow();

@@ -109,7 +109,7 @@ fn covers(scope: &Option<String>, namespace: &str) -> bool {
 }
 
 impl Cluster {
-    /// Returns once everything has been listed.
+    /// Returns once everything has been listed that can be.
     pub(super) async fn start_watching(self: &Arc<Self>) -> anyhow::Result<()> {
         for scope in &self.namespaces {
             self.watch::<core::Service, _>(scope, ENABLED, |all| &mut all.services);
@@ -117,15 +117,15 @@ impl Cluster {
             self.watch::<apps::StatefulSet, _>(scope, "", |all| &mut all.stateful_sets);
             self.watch::<core::Pod, _>(scope, "", |all| &mut all.pods);
         }
-        let failure = |all: &Mirror| all.outages.values().find_map(|one| one.cause.clone());
         let mut changes = self.mirror.subscribe();
-        let listed = changes.wait_for(|all| all.outages.is_empty() || failure(all).is_some());
-        let Ok(Ok(all)) = timeout(FIRST_LISTING, listed).await else {
-            bail!("--backend kubernetes://: the API server did not answer");
-        };
-        match failure(&all) {
-            Some(cause) => bail!("--backend kubernetes://: {cause}"),
-            None => Ok(()),
+        let tried = changes.wait_for(|all| all.outages.values().all(|one| one.cause.is_some()));
+        let _ = timeout(FIRST_LISTING, tried).await;
+        // One namespace that has gone, or has shut Rouse out, must not stop the others.
+        let all = self.mirror.borrow();
+        let outage = |scope: &Option<String>| all.outage(scope.as_deref().unwrap_or_default());
+        match self.namespaces.iter().map(outage).collect::<Option<Vec<_>>>().as_deref() {
+            Some([first, ..]) => bail!("--backend kubernetes://: {}", first.describe()),
+            _ => Ok(()),
         }
     }
 

@@ -63,12 +63,19 @@ impl Cluster {
         }))
     }
 
+    fn is_scaled_up(&self, actor: &ActorId) -> bool {
+        self.binding(actor).is_ok_and(|binding| {
+            self.mirror.borrow().latest(&binding.workload).is_some_and(|now| now.replicas > 0)
+        })
+    }
+
     fn binding(&self, actor: &ActorId) -> Result<Arc<Binding>, Failure> {
         let binding = self.bindings.read().get(actor).cloned().ok_or_else(|| {
-            Failure::new(
-                Fault::NotFound,
-                "no Service of that name has the label rouse/enabled=true",
-            )
+            let absent = "no Service of that name has the label rouse/enabled=true";
+            match actor.space().and_then(|space| self.mirror.borrow().outage(space).cloned()) {
+                Some(outage) => Failure::unavailable(outage.describe()),
+                None => Failure::new(Fault::NotFound, absent),
+            }
         })?;
         binding.map_err(|problem| Failure::new(Fault::Broken, problem))
     }
@@ -91,11 +98,12 @@ impl Backend for Cluster {
     }
 
     async fn list(&self, _: Option<&str>) -> Result<Option<Page>, Failure> {
-        let (bindings, mirror) = (self.bindings.read(), self.mirror.borrow());
-        let running = bindings.iter().filter(|(_, binding)| {
-            let workload = binding.as_ref().ok().and_then(|one| mirror.latest(&one.workload));
-            workload.is_some_and(|workload| workload.replicas > 0)
-        });
-        Ok(Some(Page { actors: running.map(|(actor, _)| actor.clone()).collect(), cursor: None }))
+        let mut actors: Vec<_> = self.bindings.read().keys().cloned().collect();
+        actors.retain(|actor| self.is_scaled_up(actor));
+        Ok(Some(Page { actors, cursor: None }))
+    }
+
+    fn is_half_started(&self, actor: &ActorId) -> bool {
+        self.is_scaled_up(actor)
     }
 }

@@ -41,12 +41,15 @@ impl Cluster {
             let pods = all.pods_of(&binding.workload).filter(|_| is_wanted);
             (pods.cloned().collect::<Vec<_>>(), all.outage(&binding.service.namespace).cloned())
         };
+        let is_fresh = outage.as_ref().is_none_or(|one| one.since.elapsed() < POD_NEWS_LASTS);
+        // Otherwise the Service has long stopped leading to those.
+        pods.retain(|pod| is_fresh || !pod.is_terminating);
         if let Some(ip) = working_service_ip(binding, &pods).await {
             let at = |port: &Port| Some(SocketAddr::new(ip, port.number));
             return Ok(route_by(binding, SERVICE_TTL, at));
         }
         pods.retain(|pod| !pod.is_terminating && (pod.is_ready() || pod.pending.is_some()));
-        if outage.as_ref().is_none_or(|outage| outage.since.elapsed() < POD_NEWS_LASTS) {
+        if is_fresh {
             fastrand::shuffle(&mut pods);
             pods.sort_by_key(|pod| !pod.is_ready());
             for pod in pods.iter().take(PODS_TRIED) {
