@@ -11,12 +11,15 @@ TOUR := dist/rouse-demo tour --rouse dist/rouse --valkey $(BIN)/valkey-server --
 RELEASED_COMMIT := 0752ba6
 TESTS := cargo test --locked --workspace --exclude rouse-partition-tests
 ALSO_ON_OWN_CONFIG := holding:: coordinator_faults:: backend_faults:: stale_routes:: sleep:: sleep_faults:: monitoring::
+SAME_ON_EITHER_HOST := cli:: commands:: doctor:: envoy_versions:: examples:: pasted_settings:: status:: store_faults:: \
+  substrate_wire:: unfit_stores::
+E2E_TOOLS := prometheus firefox geckodriver redis-6 redis-7 envoy-oldest envoy-oldest-native example-programs curl psql ssh
 IN_DOCKER := env RUST_TEST_THREADS=1 RUST_TEST_NOCAPTURE=1 cargo test --locked --package rouse-partition-tests --test
 IN_CLUSTER := scripts/test-in-docker Kubernetes scripts/test-in-cluster
 PREFIX ?= $(HOME)/.local
 
 .PHONY: build filter tools demo package install check lint simulate chaos bench bench-kubernetes clean
-.PHONY: test test-code test-demo test-install test-manifests test-partition test-compose test-containers test-kubernetes test-upgrade
+.PHONY: test test-code test-native test-demo test-install test-manifests test-partition test-compose test-containers test-kubernetes test-upgrade
 .NOTPARALLEL:
 
 build: filter
@@ -29,6 +32,10 @@ filter:
 	@mkdir -p dist
 	$(BIN)/wasm-cargo build --locked --profile wasm --package rouse-filter
 	cargo run --locked --quiet --package rouse-trim -- $(WASM_OUT)/rouse_filter.wasm dist/rouse_filter.wasm
+ifeq ($(shell uname),Linux)
+	cargo build --locked --profile native --package rouse-filter --features native
+	install -m 644 target/native/librouse_filter.so dist/
+endif
 
 tools:
 	@$(TOOL) wasm-cargo envoy valkey-server
@@ -42,13 +49,17 @@ package: build
 install: build
 	@scripts/install "$(DESTDIR)$(PREFIX)"
 
-test: test-code test-upgrade test-demo test-manifests test-install test-partition test-containers
+test: test-code test-native test-upgrade test-demo test-manifests test-install test-partition test-containers
 
 test-code: tools build
-	@$(TOOL) wasm-bindgen-test-runner node prometheus firefox geckodriver redis-6 redis-7 envoy-oldest example-programs curl psql ssh
+	@$(TOOL) wasm-bindgen-test-runner node $(E2E_TOOLS)
 	$(BIN)/wasm-cargo test --locked --package rouse-filter
 	$(TESTS)
 	OWN_CONFIG=1 $(TESTS) --test e2e -- $(ALSO_ON_OWN_CONFIG)
+
+test-native: tools build
+	@$(TOOL) $(E2E_TOOLS)
+	FILTER=native $(TESTS) --test e2e -- $(addprefix --skip ,$(SAME_ON_EITHER_HOST))
 
 test-upgrade: export RELEASE := $(CURDIR)/.tools/release-$(RELEASED_COMMIT)
 test-upgrade: tools build
@@ -88,7 +99,7 @@ check: lint
 lint:
 	@$(TOOL) wasm-cargo shellcheck selene biome example-programs
 	cargo fmt --all --check
-	cargo clippy --locked --workspace --all-targets --test upgrade --test containers --test kubernetes -- -D warnings
+	cargo clippy --locked --workspace --all-targets --test upgrade --test containers --test kubernetes --features rouse-filter/native -- -D warnings
 	$(BIN)/wasm-cargo clippy --locked --package rouse-filter --package rouse-empty-filter --all-targets -- -D warnings
 	$(BIN)/shellcheck $$(grep -rlE '^#!.*sh$$' .ci scripts deploy examples tests)
 	cd scripts/selene && ../../$(BIN)/selene ../../coordinator/src/valkey/*.lua

@@ -1,4 +1,4 @@
-//! Which actors one Envoy worker has in use, kept until a coordinator has stored that.
+//! Which actors are in use, kept until a coordinator has stored that.
 
 use std::collections::HashMap;
 
@@ -88,8 +88,8 @@ impl Activity {
         }
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.actors.is_empty()
+    pub fn next_report(&self) -> Option<Millis> {
+        (!self.actors.is_empty()).then_some(self.next_report)
     }
 
     /// The batches to send now, if any are due.

@@ -37,7 +37,7 @@ pub fn cost(body_bytes: u64, buffer_bytes: u64) -> u64 {
     if body_bytes <= FREE { 0 } else { body_bytes.min(buffer_bytes.saturating_add(OVERSHOOT)) }
 }
 
-/// What each actor and each space has taken on one worker.
+/// What each actor and each space has taken.
 #[derive(Default)]
 pub struct Ledger {
     actors: BTreeMap<ActorId, u64>,
@@ -46,7 +46,7 @@ pub struct Ledger {
 
 impl Ledger {
     /// An actor may take as much as it leaves free in the whole Envoy, and a space three times that.
-    /// Each worker allows as much again, so the last of the budget is kept for those that have none.
+    /// Each Wasm worker allows as much again, so the last of the budget is kept for those that have none.
     pub fn has_room(&self, actor: &ActorId, bytes: u64, budget: u64, in_use: u64) -> bool {
         let Some(left) = budget.saturating_sub(in_use).checked_sub(bytes) else { return false };
         let may_take = |taken: Option<&u64>, times: u64, kept: u64| {

@@ -1,6 +1,6 @@
-//! One Envoy worker's routes to running actors, each kept no longer than the backend promised.
+//! Routes to running actors, each kept no longer than the backend promised.
 
-use std::{num::NonZeroUsize, rc::Rc};
+use std::{num::NonZeroUsize, sync::Arc};
 
 use lru::LruCache;
 use rouse_proto::{ActorId, Endpoint};
@@ -35,7 +35,21 @@ pub struct Target {
     pub wake: u16,
     /// Rouse puts it to sleep, and so has to hear of its use.
     pub is_managed: bool,
-    pub filter_state: Vec<Vec<u8>>,
+    pub filter_state: Vec<State>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct State {
+    pub key: &'static str,
+    pub value: String,
+    /// Both, as Wasm passes them.
+    pub encoded: Vec<u8>,
+}
+
+impl State {
+    fn new(key: &'static str, value: String) -> Self {
+        Self { key, encoded: wire::filter_state(key, value.clone()), value }
+    }
 }
 
 /// What a coordinator says of where an actor is.
@@ -65,7 +79,7 @@ impl Target {
             (IDENTITY_STATE, identity),
         ];
         let given = states.into_iter().filter(|(_, value)| !value.is_empty());
-        let filter_state = given.map(|(name, value)| wire::filter_state(name, value)).collect();
+        let filter_state = given.map(|(key, value)| State::new(key, value)).collect();
         Self { address, wake, is_managed: false, filter_state }
     }
 
@@ -75,7 +89,7 @@ impl Target {
         if let (Some(state), Some((ip, _))) =
             (other.filter_state.first_mut(), self.address.rsplit_once(':'))
         {
-            *state = wire::filter_state(ADDRESS_STATE, format!("{ip}:{port}"));
+            *state = State::new(ADDRESS_STATE, format!("{ip}:{port}"));
         }
         other
     }
@@ -115,13 +129,13 @@ impl Wakes {
 
 #[derive(Debug)]
 pub struct Hit {
-    pub target: Rc<Target>,
+    pub target: Arc<Target>,
     /// The caller should ask for this route again. One hit per `REFRESH_INTERVAL` says so.
     pub wants_refresh: bool,
 }
 
 struct Entry {
-    target: Rc<Target>,
+    target: Arc<Target>,
     stored: Millis,
     expires: Millis,
     refresh_from: Millis,
@@ -155,7 +169,7 @@ impl RouteCache {
     pub fn put(
         &mut self,
         endpoint: &Endpoint,
-        target: Rc<Target>,
+        target: Arc<Target>,
         valid_until: Millis,
         now: Millis,
         rng: &mut fastrand::Rng,

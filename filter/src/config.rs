@@ -58,7 +58,7 @@ pub struct Config {
     pub cors_origin: Vec<String>,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields, expecting = r#"an object like {"cluster": "rouse"}"#)]
 pub struct Coordinator {
     pub cluster: String,
@@ -68,9 +68,13 @@ pub struct Coordinator {
 }
 
 impl Coordinator {
+    pub fn authority(&self) -> &str {
+        self.authority.as_deref().unwrap_or("rouse")
+    }
+
     /// The two clusters, as Envoy's Wasm host wants them named.
     pub fn services(&self) -> Result<(String, Option<String>), String> {
-        let authority = self.authority.as_deref().unwrap_or("rouse");
+        let authority = self.authority();
         let fallback = self.fallback_cluster.as_ref();
         Ok((
             wire::grpc_service("cluster", &self.cluster, authority)?,

@@ -1,7 +1,7 @@
 //! What coordinators have said about the hosts in use. Every answer carries the version of all the
 //! settings, so one answer confirms the others.
 
-use std::rc::Rc;
+use std::sync::Arc;
 
 use lru::LruCache;
 use rouse_proto::{
@@ -58,15 +58,15 @@ impl From<ResolveResponse> for Entry {
 pub enum Knowledge {
     None,
     /// Ask first, and use this if no answer comes soon.
-    Doubtful(Rc<Entry>),
+    Doubtful(Arc<Entry>),
     Good {
-        entry: Rc<Entry>,
+        entry: Arc<Entry>,
         wants_check: bool,
     },
 }
 
 pub struct Directory {
-    entries: LruCache<Question, (u64, Rc<Entry>)>,
+    entries: LruCache<Question, (u64, Arc<Entry>)>,
     version: u64,
     /// When the latest question that has been answered was sent.
     confirmed: Millis,
@@ -102,7 +102,7 @@ impl Directory {
         question: &Question,
         answer: ResolveResponse,
         asked: Millis,
-    ) -> Option<Rc<Entry>> {
+    ) -> Option<Arc<Entry>> {
         let version = answer.version;
         self.is_unreachable = version == 0;
         if self.is_unreachable {
@@ -112,7 +112,7 @@ impl Directory {
             (self.version, self.confirmed) = (version, asked);
             self.next_check = self.next_check.max(asked + CHECK_INTERVAL);
         }
-        let entry = Rc::new(Entry::from(answer));
+        let entry = Arc::new(Entry::from(answer));
         self.entries.put(question.clone(), (version, entry.clone()));
         // So that invented hosts push each other out, and not the real ones.
         if self.entries.len() > MOST_ENTRIES {

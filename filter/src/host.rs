@@ -19,6 +19,8 @@ pub enum Cluster {
 
 pub struct Call<'a> {
     pub cluster: Cluster,
+    /// The one that it is for, and may end with.
+    pub request: Option<StreamId>,
     pub method: &'static str,
     pub message: &'a [u8],
     pub metadata: &'a [(&'static str, Vec<u8>)],
@@ -38,7 +40,8 @@ pub trait Host {
     fn now(&self) -> Millis;
     fn random_seed(&self) -> u64;
     fn warn(&self, message: &str);
-    /// While it is on, the worker's `on_tick` runs about every 10 ms.
+    /// While it is on, the worker's `on_tick` runs about every 10 ms. A host may instead run the
+    /// parts of that by itself, when each is due.
     fn set_ticking(&self, is_on: bool);
 
     fn define_counter(&self, name: &str) -> Option<MetricId>;
@@ -47,8 +50,7 @@ pub trait Host {
     fn add_to_metric(&self, metric: MetricId, amount: i64);
     fn read_metric(&self, metric: MetricId) -> u64;
 
-    /// `None` if Envoy turned it down at once: no such cluster, or no healthy host in it. A call
-    /// made while a request is current may end with that request.
+    /// `None` if Envoy turned it down at once: no such cluster, or no healthy host in it.
     fn call(&self, call: &Call) -> Option<CallId>;
     fn cancel_call(&self, call: CallId);
 

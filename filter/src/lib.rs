@@ -1,5 +1,5 @@
-//! The Envoy filter. `worker` does everything through the `Host` trait, `wasm` is that trait in
-//! Envoy, and every other module is a decision made from plain data.
+//! The Envoy filter. `worker` does everything through the `Host` trait, `wasm` and `native` are that
+//! trait in Envoy, and every other module is a decision made from plain data.
 
 // A panic strands every request that is paused on its worker.
 #![cfg_attr(
@@ -29,6 +29,8 @@ pub mod wait;
 pub mod wire;
 pub mod worker;
 
+#[cfg(all(feature = "native", not(test)))]
+mod native;
 #[cfg(test)]
 mod tests;
 #[cfg(all(target_arch = "wasm32", not(test)))]

@@ -18,7 +18,7 @@ pub enum Form {
     Poll,
 }
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Refusal {
     pub status: u16,
     /// With this set, Envoy sends the body as the gRPC message.

@@ -1,6 +1,19 @@
-//! The byte formats of Envoy's Wasm host.
+//! The byte formats of Envoy's Wasm host. The native host keeps its copies of maps in the same one.
 
 use prost::Message;
+
+use crate::host::Pairs;
+
+/// Among a response's flags.
+pub const CONNECT_FAILURE_FLAG: u8 = 0x20;
+
+pub struct Serialized(pub Vec<u8>);
+
+impl Pairs for Serialized {
+    fn pairs(&self) -> impl Iterator<Item = (&[u8], &[u8])> {
+        pairs(&self.0)
+    }
+}
 
 /// The entries of a serialized map: a count, the sizes, then NUL-terminated keys and values.
 /// It ends early at anything malformed.
@@ -65,8 +78,12 @@ pub fn filter_state(path: &str, value: String) -> Vec<u8> {
 /// The inverse of [`pairs`].
 pub fn serialize_pairs(pairs: &[(impl AsRef<[u8]>, impl AsRef<[u8]>)]) -> Vec<u8> {
     let texts = || pairs.iter().flat_map(|(key, value)| [key.as_ref(), value.as_ref()]);
-    let mut bytes = (pairs.len() as u32).to_le_bytes().to_vec();
+    let mut bytes = Vec::with_capacity(4 + texts().map(|text| text.len() + 5).sum::<usize>());
+    bytes.extend((pairs.len() as u32).to_le_bytes());
     bytes.extend(texts().flat_map(|text| (text.len() as u32).to_le_bytes()));
-    bytes.extend(texts().flat_map(|text| text.iter().chain(&[0])));
+    for text in texts() {
+        bytes.extend_from_slice(text);
+        bytes.push(0);
+    }
     bytes
 }

@@ -14,9 +14,14 @@ use crate::{
     client::{Call, host_of, sum_samples},
     grpc::GrpcClient,
     ports::Port,
-    process::{Process, filter_module, rouse, run, tool},
+    process::{Process, filter_module, in_repository, rouse, run, tool},
     wait::until,
 };
+
+/// `FILTER=native` runs every test on that build of the filter.
+pub fn is_native() -> bool {
+    env::var_os("FILTER").is_some_and(|build| build == "native")
+}
 
 /// An Envoy that has its ports and its config, and has not started yet.
 pub struct Bootstrap {
@@ -35,8 +40,10 @@ impl Bootstrap {
 
     /// Exactly what `rouse envoy-config` prints, unless `OWN_CONFIG` asks for the example instead.
     pub async fn generate(coordinators: &[SocketAddr], flags: &[impl AsRef<str>]) -> Self {
-        let generated =
-            Self::generate_with(rouse("envoy-config"), &filter_module(), coordinators, flags).await;
+        let mut command = rouse("envoy-config");
+        let names_build = flags.iter().any(|flag| flag.as_ref().starts_with("--filter"));
+        command.args((is_native() && !names_build).then_some("--filter=native"));
+        let generated = Self::generate_with(command, &filter_module(), coordinators, flags).await;
         if env::var_os("OWN_CONFIG").is_none() {
             return generated;
         }
@@ -65,7 +72,8 @@ impl Bootstrap {
                 &endpoints.join("\n        - "),
             )
             .replace("dist/rouse_filter.wasm", &filter_module().to_string_lossy());
-        Self { yaml, ..this }
+        let own = Self { yaml, ..this };
+        if is_native() { own.edit(make_native) } else { own }
     }
 
     /// `command` is some build's `rouse envoy-config`.
@@ -181,9 +189,31 @@ pub fn connection_manager(listener: &mut Value) -> &mut Value {
 
 /// Changes the JSON configuration of a listener's filter.
 pub fn edit_filter(listener: &mut Value, change: impl FnOnce(&mut Value)) {
-    let wasm = &mut connection_manager(listener)["http_filters"][0]["typed_config"];
-    let text = &mut wasm["config"]["configuration"]["value"];
+    let filter = &mut connection_manager(listener)["http_filters"][0]["typed_config"];
+    let text = match filter.get("filter_config") {
+        Some(_) => &mut filter["filter_config"]["value"],
+        None => &mut filter["config"]["configuration"]["value"],
+    };
     let mut config = serde_json::from_str(text.as_str().expect("a string")).expect("JSON");
     change(&mut config);
     *text = config.to_string().into();
+}
+
+/// The change that the manual gives for a config of one's own.
+fn make_native(config: &mut Value) {
+    let manual = include_str!("../../docs/native.md");
+    let parts = manual.split("```yaml").nth(1).and_then(|rest| rest.split("```").next());
+    let module = in_repository("dist/librouse_filter.so");
+    let parts =
+        parts.expect("a block").replace("/path/to/librouse_filter.so", &module.to_string_lossy());
+    let parts: Value = serde_norway::from_str(&parts).expect("YAML");
+    for listener in config["static_resources"]["listeners"].as_array_mut().expect("listeners") {
+        let filter = &mut connection_manager(listener)["http_filters"][0]["typed_config"];
+        let keys = filter["config"]["configuration"].take();
+        *filter = parts["http_filters"][0]["typed_config"].clone();
+        filter["filter_config"] = keys;
+    }
+    let layer = parts["layered_runtime"]["layers"][0].clone();
+    let layers = &mut config["layered_runtime"]["layers"];
+    *layers = layers.as_array().into_iter().flatten().cloned().chain([layer]).collect();
 }

@@ -119,7 +119,8 @@ impl Folder {
     pub async fn run_under(self, wrapper: &[&str], flags: &[&str]) -> Run {
         let listen = Port::free();
         let fixed = ["run", "--state-dir=state", &format!("--listen={listen}")];
-        let rouse = self.rouse(&[&fixed, flags].concat());
+        let build: &[&str] = if crate::envoy::is_native() { &["--filter=native"] } else { &[] };
+        let rouse = self.rouse(&[&fixed, build, flags].concat());
         let mut command = Command::new("env");
         command.args(wrapper).arg(rouse.get_program()).args(rouse.get_args());
         let process = Process::start(self.as_typed_here(command));

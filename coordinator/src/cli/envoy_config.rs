@@ -17,7 +17,7 @@ use crate::{
     envoy::{
         Admin, ClientTls, Connect, Gateway, ListenerTls, SUBSTRATE_ACTOR_HEADER, SUBSTRATE_HOSTS,
         Tcp,
-        module::{self, Module},
+        module::{self, FilterHost, Module},
         secrets::SecretFiles,
     },
     net::{FlagFile, HostPort, tls::Identity},
@@ -39,7 +39,16 @@ pub struct Flags {
     /// A rouse.yaml, for the flags under its `gateway`; implies --directory
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// The filter module [default: rouse_filter.wasm as installed with this binary, or else the one in it]
+    /// Which build of the filter Envoy runs
+    #[arg(long, value_name = "BUILD", default_value = "wasm")]
+    filter: FilterHost,
+    /// The module for --filter native [default: librouse_filter.so as installed with this binary]
+    #[arg(long, value_name = "PATH")]
+    module: Option<PathBuf>,
+    /// The one that will run the config, if that is known.
+    #[arg(skip)]
+    pub envoy: Option<PathBuf>,
+    /// The Wasm module [default: rouse_filter.wasm as installed with this binary, or else the one in it]
     #[arg(long, value_name = "PATH")]
     wasm: Option<PathBuf>,
     /// A coordinator, or a DNS name for several; repeatable
@@ -231,7 +240,8 @@ impl Flags {
         coordinators.sort_unstable();
         coordinators.dedup();
         let gateway = Gateway {
-            wasm: self.module()?,
+            filter_host: self.filter,
+            module: self.module()?,
             hosts: self.hosts()?,
             listener_tls: self.listener_tls(&secrets)?,
             actor_tls: self.actor_tls(substrate, &secrets)?,
@@ -274,10 +284,16 @@ impl Flags {
     }
 
     fn module(&self) -> anyhow::Result<Module> {
-        let found = self.wasm.clone().map(Module::File).map_or_else(Module::find, Ok)?;
+        let is_native = self.filter == FilterHost::Native;
+        let given = if is_native { &self.module } else { &self.wasm };
+        let found = given.clone().map(Module::File).map_or_else(|| self.filter.find(), Ok)?;
         let Module::File(path) = found else { return Ok(found) };
         if !self.skip_file_checks {
-            module::check(&path)?;
+            self.filter.check(&path)?;
+            if is_native {
+                let usual = || std::env::var_os("ENVOY_BIN").unwrap_or("envoy".into()).into();
+                module::check_envoy_for_native(&self.envoy.clone().unwrap_or_else(usual))?;
+            }
         }
         Ok(Module::File(absolute(path)?))
     }

@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     backend::command::missing_program,
-    envoy::module::{EMBEDDED, Module},
+    envoy::module::{EMBEDDED, FilterHost, Module},
     process::Port,
     run::{Plan, Record, supervise},
     settings::{Listing, Name, Platform, Settings, Source},
@@ -49,7 +49,13 @@ pub struct Flags {
     /// Envoy 1.37 or later [default: envoy, from PATH]
     #[arg(long, env = "ENVOY_BIN", value_name = "PATH")]
     envoy: Option<PathBuf>,
-    /// The filter module [default: as for envoy-config]
+    /// Which build of the filter Envoy runs [default: wasm]
+    #[arg(long, value_name = "BUILD")]
+    filter: Option<FilterHost>,
+    /// The module for --filter native [default: as for envoy-config]
+    #[arg(long, value_name = "PATH")]
+    module: Option<PathBuf>,
+    /// The Wasm module [default: as for envoy-config]
     #[arg(long, value_name = "PATH")]
     wasm: Option<PathBuf>,
     /// Where to keep its files [default: one for each config, in the user's state folder]
@@ -179,9 +185,15 @@ impl Flags {
         let mut flags: Vec<OsString> = vec!["--directory".into()];
         flags.extend(self.listen.map(|listen| flag_with("--listen", listen.to_string())));
         flags.extend(self.wasm.iter().map(|wasm| flag_with("--wasm", wasm)));
+        flags.extend(self.module.iter().map(|module| flag_with("--module", module)));
+        let build = self.filter.and_then(|filter| clap::ValueEnum::to_possible_value(&filter));
+        flags.extend(build.map(|build| flag_with("--filter", build.get_name())));
         let has = |key| settings.gateway.contains_key(key);
         // Inline, it would take Envoy longer to start.
-        if self.wasm.is_none() && !has("wasm") && matches!(Module::find()?, Module::Embedded) {
+        if self.wasm.is_none()
+            && !has("wasm")
+            && matches!(FilterHost::Wasm.find()?, Module::Embedded)
+        {
             let module = folder.join(format!("filter-{}.wasm", state::digest(EMBEDDED)));
             state::replace(&module, EMBEDDED)?;
             flags.push(flag_with("--wasm", module));
@@ -200,6 +212,7 @@ impl Flags {
         flags.extend(defaults.into_iter().filter(|(is_set, _)| !is_set).map(|(_, flag)| flag));
         let mut gateway: envoy_config::Flags = Part::Gateway.parse(settings, &flags)?;
         gateway.is_supervised = !has("coordinator");
+        gateway.envoy = self.envoy.clone();
         if gateway.listen.port() == 0 {
             gateway.listen = TcpListener::bind(gateway.listen)?.local_addr()?;
         }

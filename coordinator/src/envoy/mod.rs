@@ -30,7 +30,8 @@ const HEADER_KIB: usize = 64;
 const HEADERS: usize = 1000;
 
 pub struct Gateway {
-    pub wasm: module::Module,
+    pub filter_host: module::FilterHost,
+    pub module: module::Module,
     pub listen: SocketAddr,
     pub admin: Admin,
     pub metrics_listen: Option<SocketAddr>,
@@ -116,7 +117,8 @@ impl Gateway {
             (self.hold / 3).clamp(Duration::from_millis(500), Duration::from_secs(2));
         let values = json!({
             "version": env!("CARGO_PKG_VERSION"),
-            "wasm": self.wasm.source(),
+            "module": self.module.source(),
+            "is_native": self.filter_host == module::FilterHost::Native,
             "listen": socket(&self.listen.into()),
             "admin": match &self.admin {
                 Admin::Port(address) => socket(&(*address).into()),

@@ -4,30 +4,73 @@ use std::{
     fs::File,
     io::Read,
     path::{Path, PathBuf},
+    process::Command,
 };
 
 use anyhow::{Context, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Value, json};
 
-const NAME: &str = "rouse_filter.wasm";
+const WASM: Kind =
+    Kind { file: "rouse_filter.wasm", flag: "--wasm", name: "a Wasm module", magic: b"\0asm" };
+const NATIVE: Kind = Kind {
+    file: "librouse_filter.so",
+    flag: "--module",
+    name: "a shared library",
+    magic: b"\x7fELF",
+};
+const LEAST_FOR_NATIVE: [u32; 2] = [1, 38];
 /// Empty unless `make build` made this binary.
 pub const EMBEDDED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/filter.wasm"));
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum FilterHost {
+    /// For any Envoy 1.37 or later
+    #[default]
+    Wasm,
+    /// Faster, for Envoy 1.38 or later on Linux
+    Native,
+}
 
 pub enum Module {
     File(PathBuf),
     Embedded,
 }
 
-impl Module {
+struct Kind {
+    file: &'static str,
+    flag: &'static str,
+    name: &'static str,
+    magic: &'static [u8; 4],
+}
+
+impl FilterHost {
+    fn kind(self) -> Kind {
+        match self {
+            Self::Wasm => WASM,
+            Self::Native => NATIVE,
+        }
+    }
+
     /// An installed file wins, since the config is then small, and the same as it always was.
-    pub fn find() -> anyhow::Result<Self> {
-        installed().map(Self::File).or_else(|error| match EMBEDDED {
-            [] => Err(error),
-            _ => Ok(Self::Embedded),
+    pub fn find(self) -> anyhow::Result<Module> {
+        installed(&self.kind()).map(Module::File).or_else(|error| match (self, EMBEDDED) {
+            (Self::Wasm, [_, ..]) => Ok(Module::Embedded),
+            _ => Err(error),
         })
     }
 
+    pub fn check(self, path: &Path) -> anyhow::Result<()> {
+        let (Kind { file, flag, name, magic }, mut start) = (self.kind(), Vec::new());
+        File::open(path)
+            .and_then(|file| file.take(4).read_to_end(&mut start))
+            .with_context(|| format!("{flag} {}: cannot read the filter module", path.display()))?;
+        ensure!(start == magic, "{flag} {}: is not {name}; name {file}", path.display());
+        Ok(())
+    }
+}
+
+impl Module {
     /// As a data source of Envoy's.
     pub fn source(&self) -> Value {
         match self {
@@ -38,24 +81,31 @@ impl Module {
 }
 
 /// Beside the binary, or where `make install` puts it.
-fn installed() -> anyhow::Result<PathBuf> {
+fn installed(Kind { file, flag, .. }: &Kind) -> anyhow::Result<PathBuf> {
     let binary = std::env::current_exe()?.canonicalize()?;
     let folder = binary.parent().context("the binary is in no folder")?;
     let shared = folder.parent().unwrap_or(folder).join("share/rouse");
-    [folder.join(NAME), shared.join(NAME)].into_iter().find(|path| path.exists()).with_context(|| {
+    [folder.join(file), shared.join(file)].into_iter().find(|path| path.exists()).with_context(|| {
         format!(
-            "{NAME} is in neither {} nor {}; build it with `make filter` and copy it there, or name it with --wasm",
+            "{file} is in neither {} nor {}; build it with `make filter` and copy it there, or name it with {flag}",
             folder.display(),
             shared.display(),
         )
     })
 }
 
-pub fn check(path: &Path) -> anyhow::Result<()> {
-    let mut magic = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(4).read_to_end(&mut magic))
-        .with_context(|| format!("--wasm {}: cannot read the filter module", path.display()))?;
-    ensure!(magic == b"\0asm", "--wasm {}: is not a Wasm module; name {NAME}", path.display());
+/// An older Envoy would only complain of a field that it does not know. One that cannot be asked
+/// passes, since the config may be for another machine.
+pub fn check_envoy_for_native(envoy: &Path) -> anyhow::Result<()> {
+    let said = Command::new(envoy).arg("--version").output().map(|output| output.stdout);
+    let said = String::from_utf8_lossy(said.as_deref().unwrap_or_default());
+    // Like `envoy  version: COMMIT/1.37.0/Clean/RELEASE/BoringSSL`.
+    let version = said.rsplit('/').nth(3).unwrap_or_default();
+    let numbers: Vec<u32> = version.split('.').take(2).flat_map(str::parse).collect();
+    ensure!(
+        numbers.is_empty() || numbers[..] >= LEAST_FOR_NATIVE[..],
+        "--filter native needs Envoy 1.38 or later, and `{}` is {version}; upgrade it, or use --filter wasm",
+        envoy.display()
+    );
     Ok(())
 }

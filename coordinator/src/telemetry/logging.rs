@@ -69,7 +69,9 @@ fn is_ours(what: &Metadata) -> bool {
 
 /// Libraries may print headers, and with them secrets, below the level of a warning.
 fn is_logged(what: &Metadata, level: Level) -> bool {
-    *what.level() <= if is_ours(what) { level } else { level.min(Level::WARN) }
+    // Rouse says the same of a watch, and more briefly.
+    !what.target().starts_with("kube_runtime")
+        && *what.level() <= if is_ours(what) { level } else { level.min(Level::WARN) }
 }
 
 impl Drop for Output {

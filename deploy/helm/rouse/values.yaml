@@ -26,6 +26,8 @@ gateway:
   image: rouse-gateway
   replicas: 2
   serviceType: ""
+  # wasm, or native, which is faster.
+  filter: wasm
   # A gateway that is told to end serves for 5 s more than this.
   maxHoldSeconds: 60
   # Envoy's heap. Keep the memory limit above it.

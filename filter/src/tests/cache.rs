@@ -1,4 +1,4 @@
-use std::{collections::BTreeMap, rc::Rc};
+use std::{collections::BTreeMap, sync::Arc};
 
 use rouse_proto::Endpoint;
 
@@ -10,7 +10,7 @@ fn actor(number: u8) -> Endpoint {
 }
 
 fn put(cache: &mut RouteCache, number: u8, address: &str, valid_until: Millis, now: Millis) {
-    let target = Rc::new(Target::new(
+    let target = Arc::new(Target::new(
         &actor(number).actor,
         place(address),
         &parse_config(json!({})).unwrap(),

@@ -12,8 +12,12 @@ use crate::{
     cache::Target,
     host::{BodyProgress, Call, CallId, Cluster, Host, MetricId, Pairs, StreamId},
     refusal::Refusal,
-    worker::{Flow, Worker},
+    worker::{Deployments, Flow, Shared, Worker},
 };
+
+thread_local! {
+    static DEPLOYMENTS: Deployments = Deployments::default();
+}
 
 pub type Headers = BTreeMap<String, String>;
 
@@ -178,7 +182,7 @@ impl Host for Mock {
     }
 
     fn set_upstream(&self, target: &Target) -> bool {
-        let upstream = (target.address.clone(), target.filter_state[1].clone());
+        let upstream = (target.address.clone(), target.filter_state[1].encoded.clone());
         self.current(|stream| stream.upstream.replace(upstream).is_none())
     }
 
@@ -214,7 +218,9 @@ pub struct Envoy {
 impl Envoy {
     pub fn with(keys: Value) -> Self {
         let host = Mock(Rc::new(RefCell::new(Record { now: NOW, ..Record::default() })));
-        Self { worker: Worker::new(host.clone(), parse_config(keys).unwrap()), host }
+        let config = parse_config(keys).unwrap();
+        let shared = DEPLOYMENTS.with(|all| Shared::find(all, &config));
+        Self { worker: Worker::new(host.clone(), config, shared), host }
     }
 
     pub fn record(&self) -> std::cell::RefMut<'_, Record> {

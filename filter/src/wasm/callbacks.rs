@@ -12,7 +12,7 @@ use super::{abi, host::WasmHost};
 use crate::{
     config::Config,
     host::StreamId,
-    worker::{Flow, Worker},
+    worker::{DEPLOYMENTS, Flow, Shared, Worker},
 };
 
 proxy_wasm::main! {{
@@ -41,8 +41,10 @@ struct Root(Option<SharedWorker>);
 impl RootContext for Root {
     fn on_configure(&mut self, size: usize) -> bool {
         let json = hostcalls::get_buffer(BufferType::PluginConfiguration, 0, size);
-        let worker = Config::parse(&json.ok().flatten().unwrap_or_default())
-            .and_then(|config| Ok(Worker::new(WasmHost::new(&config.coordinator)?, config)));
+        let worker = Config::parse(&json.ok().flatten().unwrap_or_default()).and_then(|config| {
+            let shared = Shared::find(&DEPLOYMENTS, &config);
+            Ok(Worker::new(WasmHost::new(&config.coordinator)?, config, shared))
+        });
         match worker {
             Ok(worker) => self.0 = Some(SharedWorker(Rc::new(RefCell::new(worker)))),
             Err(message) => {

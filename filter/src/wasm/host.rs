@@ -12,15 +12,14 @@ use rouse_proto::SERVICE;
 use super::abi;
 use crate::{
     Millis,
-    cache::Target,
+    cache::{State, Target},
     config::Coordinator,
-    host::{BodyProgress, Call, CallId, Cluster, Host, MetricId, Pairs, StreamId},
+    host::{BodyProgress, Call, CallId, Cluster, Host, MetricId, StreamId},
     refusal::Refusal,
-    wire,
+    wire::{CONNECT_FAILURE_FLAG, Serialized},
 };
 
 const TICK: Duration = Duration::from_millis(10);
-const CONNECT_FAILURE_FLAG: u8 = 0x20;
 
 pub struct WasmHost {
     usual_service: String,
@@ -31,14 +30,6 @@ impl WasmHost {
     pub fn new(coordinator: &Coordinator) -> Result<Self, String> {
         let (usual_service, fallback_service) = coordinator.services()?;
         Ok(Self { usual_service, fallback_service })
-    }
-}
-
-pub struct Serialized(Vec<u8>);
-
-impl Pairs for Serialized {
-    fn pairs(&self) -> impl Iterator<Item = (&[u8], &[u8])> {
-        wire::pairs(&self.0)
     }
 }
 
@@ -135,8 +126,8 @@ impl Host for WasmHost {
     }
 
     fn set_upstream(&self, target: &Target) -> bool {
-        let set = |state: &Vec<u8>| {
-            hostcalls::call_foreign_function("set_envoy_filter_state", Some(state))
+        let set = |state: &State| {
+            hostcalls::call_foreign_function("set_envoy_filter_state", Some(&state.encoded))
         };
         target.filter_state.iter().all(|state| set(state).is_ok())
     }

@@ -1,6 +1,6 @@
 //! Asking the directory about a request, which is held meanwhile like any other.
 
-use std::rc::Rc;
+use std::sync::Arc;
 
 use prost::Message;
 use rouse_proto::v1::ResolveResponse;
@@ -27,24 +27,24 @@ const UNKNOWN: &str = "unknown/host";
 pub(super) struct Inquiry {
     pub question: Question,
     /// An older answer, to go by if no new one comes.
-    pub kept: Option<Rc<Entry>>,
+    pub kept: Option<Arc<Entry>>,
     start: Start,
 }
 
 pub(super) enum Verdict {
-    Known(Rc<Entry>),
-    Ask(Option<Rc<Entry>>),
+    Known(Arc<Entry>),
+    Ask(Option<Arc<Entry>>),
 }
 
 impl<H: Host> Worker<H> {
     pub(super) fn consult(&mut self, question: &Question, now: Millis) -> Verdict {
-        let knowledge = self.shared.borrow_mut().directory.find(question, now);
+        let knowledge = self.shared.lock().directory.find(question, now);
         match knowledge {
             Knowledge::None => Verdict::Ask(None),
             Knowledge::Doubtful(entry) => Verdict::Ask(Some(entry)),
             Knowledge::Good { entry, wants_check } => {
                 if wants_check {
-                    self.check = Some(question.clone());
+                    self.shared.lock().check = Some(question.clone());
                     self.keep_ticking();
                 }
                 Verdict::Known(entry)
@@ -53,7 +53,8 @@ impl<H: Host> Worker<H> {
     }
 
     pub(super) fn send_check(&mut self, now: Millis) {
-        if let Some(question) = self.check.take() {
+        let check = self.shared.lock().check.take();
+        if let Some(question) = check {
             let message = question.message().encode_to_vec();
             let caller = Caller::Check { question, called: now };
             self.call("Resolve", &message, &[], CHECK_TIMEOUT, caller);
@@ -65,13 +66,13 @@ impl<H: Host> Worker<H> {
         question: &Question,
         body: &[u8],
         called: Millis,
-    ) -> Option<Rc<Entry>> {
+    ) -> Option<Arc<Entry>> {
         let answer = ResolveResponse::decode(body).unwrap_or_default();
-        self.shared.borrow_mut().directory.learn(question, answer, called)
+        self.shared.lock().directory.learn(question, answer, called)
     }
 
     /// An empty body if the call failed. `None` if the request has to go on asking.
-    pub(super) fn settle_inquiry(&mut self, held: &Held, body: &[u8]) -> Option<Rc<Entry>> {
+    pub(super) fn settle_inquiry(&mut self, held: &Held, body: &[u8]) -> Option<Arc<Entry>> {
         let inquiry = held.inquiry.as_ref()?;
         self.learn_entry(&inquiry.question, body, held.wait.called).or_else(|| inquiry.kept.clone())
     }
@@ -81,7 +82,7 @@ impl<H: Host> Worker<H> {
         &mut self,
         stream: StreamId,
         held: &Held,
-        entry: Rc<Entry>,
+        entry: Arc<Entry>,
         now: Millis,
     ) {
         if let Some(Inquiry { start, .. }) = held.inquiry
@@ -96,7 +97,7 @@ impl<H: Host> Worker<H> {
 pub(super) fn inquire<P: Pairs>(
     arrival: &Arrival<P>,
     naming: Naming,
-    kept: Option<Rc<Entry>>,
+    kept: Option<Arc<Entry>>,
     start: Start,
 ) -> (Admission, Option<Inquiry>) {
     let known = kept.as_ref().and_then(|entry| entry.actor.clone());

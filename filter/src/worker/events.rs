@@ -7,13 +7,12 @@ use rouse_proto::{
 };
 
 use super::{
-    counters::Count,
     holding::Occasion,
     state::{Caller, Worker, pop_due},
 };
 use crate::{
     Millis,
-    host::{CallId, Host},
+    host::{CallId, Host, StreamId},
     obstacles::PEEK_TIMEOUT,
     wait::{Answer, Lent},
 };
@@ -52,7 +51,7 @@ impl<H: Host> Worker<H> {
                 }
             }
             Caller::Report(batch) => self.on_report_answer(&batch, body, now),
-            Caller::Peek(actor) => {
+            Caller::Peek(_, actor) => {
                 let response = PeekResponse::decode(body).unwrap_or_default();
                 if let Some(reason) = Reason::from_name(&response.reason) {
                     self.obstacles.note(&actor, reason, now);
@@ -62,11 +61,28 @@ impl<H: Host> Worker<H> {
     }
 
     pub fn on_tick(&mut self) {
-        let now = self.host.now();
         // These first, while no request is current.
+        self.run_errands();
+        self.run_timers();
+        let has_work = self.flush_counts()
+            || self.next_timer().is_some()
+            || self.shared.lock().next_errand().is_some();
+        if !has_work {
+            self.is_ticking = false;
+            self.host.set_ticking(false);
+        }
+    }
+
+    /// The calls that are for no one request. Any worker that shares its state can make them.
+    pub fn run_errands(&mut self) {
+        let now = self.host.now();
         self.send_reports(now);
         self.send_refreshes(now);
         self.send_check(now);
+    }
+
+    pub fn run_timers(&mut self) {
+        let now = self.host.now();
         self.send_peeks(now);
         while let Some(stream) = pop_due(&mut self.weighings, now) {
             self.attend(stream, Occasion::WeighingIsDue);
@@ -74,22 +90,29 @@ impl<H: Host> Worker<H> {
         while let Some(stream) = pop_due(&mut self.retries, now) {
             self.attend(stream, Occasion::RetryIsDue);
         }
-        let has_counted = self.counters.flush(&self.host);
-        let has_timers =
-            [&self.retries, &self.peeks, &self.weighings].iter().any(|t| !t.is_empty());
-        let is_in_use = !self.shared.borrow().activity.is_empty();
-        if !has_counted && !has_timers && !is_in_use && self.refreshes.is_empty() {
-            self.is_ticking = false;
-            self.host.set_ticking(false);
-        }
+    }
+
+    /// When `run_timers` next has work, and for which request.
+    pub fn next_timer(&self) -> Option<(Millis, StreamId)> {
+        [&self.retries, &self.peeks, &self.weighings]
+            .iter()
+            .filter_map(|t| t.first())
+            .min()
+            .copied()
+    }
+
+    /// Whether anything had been counted.
+    pub fn flush_counts(&mut self) -> bool {
+        self.counters.flush(&self.host)
     }
 
     fn send_refreshes(&mut self, now: Millis) {
         for _ in 0..CALLS_PER_TICK {
-            let Some((endpoint, message)) = self.refreshes.pop_front() else { return };
+            let Some((endpoint, message)) = self.shared.lock().refreshes.pop_front() else {
+                return;
+            };
             let caller = Caller::Refresh { endpoint, called: now };
             self.call("Wake", &message.encode_to_vec(), &[], REFRESH_TIMEOUT, caller);
-            self.count(Count::Refresh);
         }
     }
 
@@ -102,7 +125,7 @@ impl<H: Host> Worker<H> {
             let actor = held.map(|held| held.wait.request.actor.clone());
             if let Some(actor) = actor.filter(|actor| self.obstacles.should_peek(actor, now)) {
                 let message = PeekRequest { actor: actor.to_string() }.encode_to_vec();
-                self.call("Peek", &message, &[], PEEK_TIMEOUT, Caller::Peek(actor));
+                self.call("Peek", &message, &[], PEEK_TIMEOUT, Caller::Peek(stream, actor));
                 sent += 1;
             }
         }

@@ -1,6 +1,6 @@
 //! Carries out the steps of a paused request. It is the current one throughout.
 
-use std::rc::Rc;
+use std::sync::Arc;
 
 use prost::Message;
 use rouse_proto::Reason;
@@ -99,14 +99,19 @@ impl<H: Host> Worker<H> {
         }
     }
 
-    fn end_inquiry(&mut self, stream: StreamId, held: &Held, entry: Rc<Entry>, now: Millis) {
+    fn end_inquiry(&mut self, stream: StreamId, held: &Held, entry: Arc<Entry>, now: Millis) {
         self.stop_holding(stream, held);
         self.refund(&held.wait.request.actor, held.cost);
         self.start_over(stream, held, entry, now);
     }
 
     /// The next step, or else what the directory has said.
-    fn step_after(&mut self, held: &mut Held, body: &[u8], now: Millis) -> Result<Step, Rc<Entry>> {
+    fn step_after(
+        &mut self,
+        held: &mut Held,
+        body: &[u8],
+        now: Millis,
+    ) -> Result<Step, Arc<Entry>> {
         if let Some(entry) = self.settle_inquiry(held, body) {
             return Err(entry);
         }
@@ -173,7 +178,7 @@ impl<H: Host> Worker<H> {
     ) -> Result<(), Reason> {
         let request @ Request { actor, form, .. } = &held.wait.request;
         if request.waited && self.config.pool_key.is_some() {
-            self.shared.borrow_mut().wakes.note(actor, held.wait.started, now);
+            self.shared.lock().wakes.note(actor, held.wait.started, now);
         }
         let target = self.learn(&request.endpoint(), route, now);
         if *form == Form::Poll {

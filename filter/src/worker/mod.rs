@@ -13,4 +13,8 @@ mod shared;
 mod state;
 mod uploads;
 
-pub use self::{requests::Flow, state::Worker};
+pub use self::{
+    requests::Flow,
+    shared::{DEPLOYMENTS, Deployments, Lock, Shared},
+    state::Worker,
+};

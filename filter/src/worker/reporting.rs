@@ -20,7 +20,7 @@ const REPORT_TIMEOUT: Millis = 2500;
 impl<H: Host> Worker<H> {
     pub(super) fn note_replay(&mut self, stream: StreamId, request: &Request, now: Millis) {
         if request.mode != Mode::NoWake {
-            let presence = self.shared.borrow_mut().activity.begin_replay(&request.actor, now);
+            let presence = self.shared.lock().activity.begin_replay(&request.actor, now);
             self.present.insert(stream, presence);
         }
     }
@@ -35,7 +35,7 @@ impl<H: Host> Worker<H> {
         if request.mode != Mode::NoWake {
             let (actor, is_replay) = (&request.actor, request.replays > 0);
             let presence =
-                self.shared.borrow_mut().activity.send(actor, is_replay, target.is_managed, now);
+                self.shared.lock().activity.send(actor, is_replay, target.is_managed, now);
             self.present.insert(stream, presence);
             self.keep_ticking();
         }
@@ -43,12 +43,12 @@ impl<H: Host> Worker<H> {
 
     pub(super) fn note_end(&mut self, stream: StreamId) {
         if let Some(presence) = self.present.remove(&stream) {
-            self.shared.borrow_mut().activity.end(&presence);
+            self.shared.lock().activity.end(&presence);
         }
     }
 
     pub(super) fn send_reports(&mut self, now: Millis) {
-        let batches = self.shared.borrow_mut().activity.reports(now);
+        let batches = self.shared.lock().activity.reports(now);
         for batch in batches {
             let actors = batch.actors.iter().map(ActorId::to_string).collect();
             let message = ReportRequest { actors }.encode_to_vec();
@@ -57,7 +57,7 @@ impl<H: Host> Worker<H> {
     }
 
     pub(super) fn on_report_answer(&mut self, batch: &Batch, body: &[u8], now: Millis) {
-        let activity = &mut self.shared.borrow_mut().activity;
+        let activity = &mut self.shared.lock().activity;
         match ReportResponse::decode(body).is_ok_and(|response| response.stored) {
             true => activity.note_stored(batch),
             false => activity.note_lost(batch, now),

@@ -1,6 +1,6 @@
 //! A request's own callbacks.
 
-use std::rc::Rc;
+use std::sync::Arc;
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use rouse_proto::Reason;
@@ -47,7 +47,7 @@ impl<H: Host> Worker<H> {
         &mut self,
         stream: StreamId,
         start: Start,
-        mut entry: Option<Rc<Entry>>,
+        mut entry: Option<Arc<Entry>>,
         now: Millis,
     ) -> Flow {
         let headers = self.host.request_headers();
@@ -82,7 +82,7 @@ impl<H: Host> Worker<H> {
         head: &RequestHead,
         headers: &H::Pairs,
         start: Start,
-        entry: &mut Option<Rc<Entry>>,
+        entry: &mut Option<Arc<Entry>>,
     ) -> (Admission, Option<Inquiry>) {
         if self.config.is_internal() {
             return (readmit(head, start.time), None);

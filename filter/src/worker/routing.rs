@@ -1,13 +1,13 @@
 //! Pointing requests at their actors, and remembering where those are.
 
-use std::rc::Rc;
+use std::sync::Arc;
 
 use rouse_proto::{
     Endpoint, PortName, Reason,
     v1::{Mode, WakeRequest},
 };
 
-use super::state::Worker;
+use super::{counters::Count, state::Worker};
 use crate::{
     Millis,
     cache::Target,
@@ -27,8 +27,8 @@ impl<H: Host> Worker<H> {
         request: &Request,
         head: &RequestHead,
         now: Millis,
-    ) -> Option<Rc<Target>> {
-        let mut shared = self.shared.borrow_mut();
+    ) -> Option<Arc<Target>> {
+        let mut shared = self.shared.lock();
         let (cache, endpoint) = (shared.cache.as_mut()?, request.endpoint());
         if let Some(failed) = &request.failed_address {
             cache.remove_address(&endpoint, failed);
@@ -36,7 +36,7 @@ impl<H: Host> Worker<H> {
         }
         let hit = request.replayable.then(|| cache.get(&endpoint, now))??;
         // From the tick, since a call made for this request would end with it.
-        if hit.wants_refresh && self.refreshes.len() < LONGEST_REFRESH_QUEUE {
+        if hit.wants_refresh && shared.refreshes.len() < LONGEST_REFRESH_QUEUE {
             let (mode, host) = (Mode::NoWake.into(), head.own_host());
             let message = WakeRequest {
                 actor: request.actor.to_string(),
@@ -46,7 +46,8 @@ impl<H: Host> Worker<H> {
                 reports_use: true,
                 ..WakeRequest::default()
             };
-            self.refreshes.push_back((endpoint, message));
+            shared.refreshes.push_back((endpoint, message));
+            self.counters.add(Count::Refresh);
         }
         Some(hit.target)
     }
@@ -57,10 +58,10 @@ impl<H: Host> Worker<H> {
         endpoint: &Endpoint,
         Lent { place, valid_until, is_managed }: Lent,
         now: Millis,
-    ) -> Rc<Target> {
-        let shared = &mut *self.shared.borrow_mut();
+    ) -> Arc<Target> {
+        let shared = &mut *self.shared.lock();
         let wake = shared.wakes.number(&endpoint.actor);
-        let target = Rc::new(Target {
+        let target = Arc::new(Target {
             is_managed,
             ..Target::new(&endpoint.actor, place, &self.config, wake)
         });
@@ -72,14 +73,14 @@ impl<H: Host> Worker<H> {
 
     pub(super) fn has_learned_since(&self, endpoint: &Endpoint, time: Millis) -> bool {
         self.shared
-            .borrow()
+            .lock()
             .cache
             .as_ref()
             .is_some_and(|cache| cache.has_route_newer_than(endpoint, time))
     }
 
     pub(super) fn forget(&mut self, endpoint: &Endpoint) {
-        if let Some(cache) = &mut self.shared.borrow_mut().cache {
+        if let Some(cache) = &mut self.shared.lock().cache {
             cache.remove(endpoint);
         }
     }

@@ -1,17 +1,17 @@
 //! What a worker keeps, and the small acts that all of its jobs need.
 
 use std::{
-    cell::RefCell,
-    collections::{BTreeMap, BTreeSet, VecDeque},
+    collections::{BTreeMap, BTreeSet},
     rc::Rc,
+    sync::Arc,
 };
 
-use rouse_proto::{ActorId, Endpoint, v1::WakeRequest};
+use rouse_proto::{ActorId, Endpoint};
 
 use super::{
     asking::Inquiry,
     counters::{Count, Counters},
-    shared::Shared,
+    shared::{Lock, Shared},
 };
 use crate::{
     Millis,
@@ -29,7 +29,7 @@ const WARNING_INTERVAL: Millis = 10_000;
 pub struct Worker<H> {
     pub(super) host: H,
     pub(super) config: Rc<Config>,
-    pub(super) shared: Rc<RefCell<Shared>>,
+    pub(super) shared: Arc<Lock<Shared>>,
     pub(super) rng: fastrand::Rng,
     /// Most cached requests are in neither of these two.
     pub(super) held: BTreeMap<StreamId, Box<Held>>,
@@ -40,9 +40,6 @@ pub struct Worker<H> {
     pub(super) retries: Timers,
     pub(super) peeks: Timers,
     pub(super) weighings: Timers,
-    pub(super) refreshes: VecDeque<(Endpoint, WakeRequest)>,
-    /// One to put to the directory at the next tick.
-    pub(super) check: Option<Question>,
     pub(super) obstacles: Obstacles,
     pub(super) counters: Counters,
     pub(super) held_bytes: Option<MetricId>,
@@ -79,14 +76,14 @@ pub(super) enum Caller {
     Request(StreamId),
     Refresh { endpoint: Endpoint, called: Millis },
     Check { question: Question, called: Millis },
-    Peek(ActorId),
+    Peek(StreamId, ActorId),
     Report(Batch),
 }
 
 impl<H: Host> Worker<H> {
-    pub fn new(host: H, config: Config) -> Self {
+    pub fn new(host: H, config: Config, shared: Arc<Lock<Shared>>) -> Self {
         Self {
-            shared: Shared::find(&config),
+            shared,
             rng: fastrand::Rng::with_seed(host.random_seed()),
             held: BTreeMap::new(),
             sent: BTreeMap::new(),
@@ -95,8 +92,6 @@ impl<H: Host> Worker<H> {
             retries: Timers::new(),
             peeks: Timers::new(),
             weighings: Timers::new(),
-            refreshes: VecDeque::new(),
-            check: None,
             obstacles: Obstacles::default(),
             counters: Counters::define(&host),
             held_bytes: host.define_gauge("rouse.filter.held_body_bytes"),
@@ -136,7 +131,11 @@ impl<H: Host> Worker<H> {
         timeout: Millis,
         caller: Caller,
     ) -> Option<CallId> {
-        let call = Call { cluster: Cluster::Usual, method, message, metadata, timeout };
+        let request = match caller {
+            Caller::Request(stream) | Caller::Peek(stream, _) => Some(stream),
+            Caller::Refresh { .. } | Caller::Check { .. } | Caller::Report(_) => None,
+        };
+        let call = Call { cluster: Cluster::Usual, request, method, message, metadata, timeout };
         let id = self.host.call(&call).or_else(|| {
             self.warn(|Config { coordinator, .. }| {
                 format!("rouse has no coordinator in cluster `{}`: it is unknown, full or has no healthy host", coordinator.cluster)

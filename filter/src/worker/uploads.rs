@@ -71,13 +71,13 @@ impl<H: Host> Worker<H> {
         let (Some(most), Some(gauge)) = (self.config.max_held_bytes, self.held_bytes) else {
             return true;
         };
-        self.shared.borrow().ledger.has_room(actor, bytes, most, self.host.read_metric(gauge))
+        self.shared.lock().ledger.has_room(actor, bytes, most, self.host.read_metric(gauge))
     }
 
     fn add_to_budget(&mut self, actor: &ActorId, bytes: i64) {
         if let Some(gauge) = self.held_bytes.filter(|_| bytes != 0) {
             self.host.add_to_metric(gauge, bytes);
-            self.shared.borrow_mut().ledger.add(actor, bytes);
+            self.shared.lock().ledger.add(actor, bytes);
         }
     }
 }

@@ -14,6 +14,7 @@ mod late_replies;
 mod limits;
 mod listed;
 mod monitoring;
+mod native;
 mod ordinary;
 mod overload;
 mod own_envoy;

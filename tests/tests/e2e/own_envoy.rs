@@ -161,12 +161,18 @@ async fn a_route_that_is_not_enabled_is_left_alone() {
 #[tokio::test]
 async fn routes_inherit_from_their_virtual_host_and_cap_the_hold() {
     let (platform, replica) = start_backend().await;
-    let envoy = start_example(&replica, |config| {
+    let bootstrap = example(&replica).edit(|config| {
         edit_filter(first_listener(config), |filter| filter["virtual_host_metadata"] = json!(true));
         let keys = json!({"actor": "not/this", "max_hold": "400ms"});
         virtual_host(config, 0)["metadata"] = json!({"filter_metadata": {"rouse": keys}});
-    })
-    .await;
+    });
+    if rouse_tests::envoy::is_native() {
+        let mut envoy = bootstrap.launch();
+        assert!(!envoy.exit().await.success());
+        envoy.logs(&["virtual_host_metadata", "use the Wasm filter"]).await;
+        return;
+    }
+    let envoy = bootstrap.start().await;
     platform.on_resume(SHOP, Reply::LOCKED);
     let reply = envoy.get_host("shop.localhost").hold(60_000).send().await;
     reply.assert_refused(Reason::ActorLocked).assert_ended_at(400);

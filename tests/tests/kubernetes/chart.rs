@@ -75,7 +75,10 @@ async fn the_guide_works_and_no_request_fails_when_rouses_own_pods_go() {
     apps.kubectl("annotate service/slow rouse/idle=2s").await;
     apps.until_field("deployment/slow", ".spec.replicas", "0").await;
     let restart = async {
-        home.kubectl(&format!("rollout restart {both}")).await;
+        // Which replaces the gateways.
+        let chart = format!("rouse deploy/helm/rouse --namespace {} --reuse-values", home.name);
+        shell(&format!("helm upgrade {chart} --set gateway.filter=native"), "").await;
+        home.kubectl("rollout restart deployment/rouse-coordinator").await;
         home.kubectl(&format!("wait --for delete --timeout 200s {old}")).await;
     };
     let mut cold = Vec::new();

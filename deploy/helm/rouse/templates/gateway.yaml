@@ -19,6 +19,9 @@ spec:
         - --max-hold={{ $gateway.maxHoldSeconds }}s
         - {{ print "--max-memory=" $gateway.maxMemory | quote }}
         - --access-log=/dev/stdout
+        {{- if eq $gateway.filter "native" }}
+        - --filter=native
+        {{- end }}
         {{- if not .Values.backend }}
         - --directory
         {{- end }}

@@ -21,6 +21,8 @@ pub struct Load {
     /// A host and path, in which `#` stands for an actor's number.
     pub target: &'static str,
     pub actors: u32,
+    /// With any, they are POSTs.
+    pub body_bytes: usize,
 }
 
 impl Load {
@@ -34,6 +36,7 @@ impl Load {
             "--",
             self.target,
             &self.actors.to_string(),
+            &self.body_bytes.to_string(),
         ]);
         Process::start(wrk)
     }
@@ -65,7 +68,11 @@ impl Load {
         for number in (first..count).step_by(FIXED_RATE_CONNECTIONS as usize) {
             let target = self.target.replace('#', &(number % self.actors).to_string());
             let (host, path) = target.split_once('/').expect("a path");
-            let request = format!("GET /{path} HTTP/1.1\r\nhost: {host}\r\n\r\n");
+            let head = format!("/{path} HTTP/1.1\r\nhost: {host}\r\n");
+            let request = match self.body_bytes {
+                0 => format!("GET {head}\r\n"),
+                size => format!("POST {head}content-length: {size}\r\n\r\n{:.>size$}", "!"),
+            };
             let due = start + Duration::from_secs(number.into()) / FIXED_RATE;
             thread::sleep(due.saturating_duration_since(Instant::now()));
             tcp.write_all(request.as_bytes())?;

@@ -50,9 +50,9 @@ struct Flags {
     /// [default: all but kubernetes]
     parts: Vec<Part>,
     /// How often each warm variant is measured
-    #[arg(long, default_value = "9", value_parser = clap::value_parser!(u32).range(1..=20))]
+    #[arg(long, default_value = "7", value_parser = clap::value_parser!(u32).range(1..=20))]
     rounds: u32,
-    /// Only plain Envoy and the warm variants whose names have this text; repeatable
+    /// Only the warm variants whose names have this text; repeatable
     #[arg(long)]
     only: Vec<String>,
     /// Draw the warm results in this SVG file

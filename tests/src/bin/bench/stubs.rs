@@ -51,7 +51,9 @@ impl Actor {
 async fn answer_requests(mut tcp: TcpStream) -> std::io::Result<()> {
     let mut head = Vec::with_capacity(512);
     while tcp.read_buf(&mut head).await? > 0 {
-        if !head.ends_with(b"\r\n\r\n") {
+        // The load's bodies end so.
+        let end: &[u8] = if head.starts_with(b"POST") { b".!" } else { b"\r\n\r\n" };
+        if !head.ends_with(end) {
             continue;
         }
         if head.starts_with(b"GET /once ") {

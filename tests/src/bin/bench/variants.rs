@@ -17,56 +17,80 @@ pub enum Design {
     LeastRouter,
     ExtProc,
     Rouse,
-    /// Behind a coordinator that has `--idle`.
-    RouseWithSleep,
-    RouseByPath,
-    RouseByPort,
-    /// With no overload manager and no labels on its counters.
-    RouseUnwatched,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Naming {
+    Host,
+    Path,
+    Port,
+}
+
+#[derive(Clone, Copy)]
 pub struct Variant {
     pub name: &'static str,
     pub design: Design,
+    pub is_native: bool,
+    /// Its coordinator has `--idle`.
+    pub has_sleep: bool,
+    pub naming: Naming,
     pub space: &'static str,
     pub actors: u32,
+    pub body_bytes: usize,
 }
 
-const fn variant(name: &'static str, design: Design, space: &'static str, actors: u32) -> Variant {
-    Variant { name, design, space, actors }
-}
+const WASM: Variant = Variant {
+    name: "Wasm, cached",
+    design: Design::Rouse,
+    is_native: false,
+    has_sleep: true,
+    naming: Naming::Host,
+    space: "cached",
+    actors: 1,
+    body_bytes: 0,
+};
+const NATIVE: Variant = Variant { name: "Native, cached", is_native: true, ..WASM };
+pub const PLAIN: Variant = Variant { name: "Plain Envoy", design: Design::Plain, ..WASM };
 
-pub const PLAIN: Variant = variant("Plain Envoy", Design::Plain, "cached", 1);
-pub const OTHERS: &[Variant] = &[
-    variant("Wasm filter that does nothing", Design::EmptyFilter, "cached", 1),
-    variant("Wasm filter that only sets the address", Design::LeastRouter, "cached", 1),
-    variant("Rouse, cached", Design::Rouse, "cached", 1),
-    variant("Rouse, cached, sleep on", Design::RouseWithSleep, "cached", 1),
-    variant("Rouse, cached, named by path", Design::RouseByPath, "cached", 1),
-    variant("Rouse, cached, with a named port", Design::RouseByPort, "cached", 1),
-    variant("Rouse, cached, no overload manager", Design::RouseUnwatched, "cached", 1),
-    variant("ext_proc that answers at once", Design::ExtProc, "cached", 1),
-    variant("Rouse, uncached", Design::Rouse, "uncached", 1),
-    variant("Plain Envoy, 10,000 upstreams", Design::Plain, "cached", 10_000),
-    variant("Rouse, cached, 10,000 actors", Design::Rouse, "cached", 10_000),
-    variant("Rouse, uncached, 10,000 actors", Design::Rouse, "uncached", 10_000),
+pub const ALL: &[Variant] = &[
+    PLAIN,
+    NATIVE,
+    Variant { name: "Native, cached, 1 kB POST", body_bytes: 1000, ..NATIVE },
+    Variant { name: "Native, cached, 10,000 actors", actors: 10_000, ..NATIVE },
+    Variant { name: "Native, uncached", space: "uncached", ..NATIVE },
+    WASM,
+    Variant { name: "Wasm, cached, sleep off", has_sleep: false, ..WASM },
+    Variant { name: "Wasm, cached, named by path", naming: Naming::Path, ..WASM },
+    Variant { name: "Wasm, cached, with a named port", naming: Naming::Port, ..WASM },
+    Variant { name: "Wasm, cached, 1 kB POST", body_bytes: 1000, ..WASM },
+    Variant { name: "Wasm, cached, 10,000 actors", actors: 10_000, ..WASM },
+    Variant { name: "Wasm, uncached", space: "uncached", ..WASM },
+    Variant { name: "Plain Envoy, 10,000 upstreams", actors: 10_000, ..PLAIN },
+    Variant { name: "A Wasm filter that does nothing", design: Design::EmptyFilter, ..WASM },
+    Variant {
+        name: "A Wasm filter that only sets the address",
+        design: Design::LeastRouter,
+        ..WASM
+    },
+    Variant { name: "ext_proc that answers at once", design: Design::ExtProc, ..WASM },
 ];
 
 impl Variant {
     /// For `rouse envoy-config`.
-    pub fn flags(&self) -> &[&str] {
-        match self.design {
-            Design::RouseByPath => &["--path-pattern=/s/{space}/{name}"],
-            Design::RouseByPort => &["--host-pattern={port}.{name}.{space}.localhost"],
-            _ => &[],
-        }
+    pub fn flags(&self) -> Vec<&str> {
+        let naming = match self.naming {
+            Naming::Host => None,
+            Naming::Path => Some("--path-pattern=/s/{space}/{name}"),
+            Naming::Port => Some("--host-pattern={port}.{name}.{space}.localhost"),
+        };
+        naming.into_iter().chain(self.is_native.then_some("--filter=native")).collect()
     }
 
     pub fn target(&self) -> String {
-        match self.design {
-            Design::RouseByPath => format!("localhost/s/{}/n#/", self.space),
-            Design::RouseByPort => format!("ide.n#.{}.localhost/", self.space),
-            _ => format!("n#.{}.localhost/", self.space),
+        match self.naming {
+            Naming::Path => format!("localhost/s/{}/n#/", self.space),
+            Naming::Port => format!("ide.n#.{}.localhost/", self.space),
+            Naming::Host => format!("n#.{}.localhost/", self.space),
         }
     }
 
@@ -78,19 +102,12 @@ impl Variant {
     ) -> Bootstrap {
         let least_router = generated.path("least_router.wasm");
         generated.edit(|config| {
-            if !matches!(
-                self.design,
-                Design::Rouse | Design::RouseWithSleep | Design::RouseByPath | Design::RouseByPort
-            ) {
+            if self.design != Design::Rouse {
                 let top = config.as_object_mut().expect("a bootstrap");
                 top.retain(|key, _| key != "overload_manager" && key != "stats_config");
             }
             match self.design {
-                Design::Rouse
-                | Design::RouseWithSleep
-                | Design::RouseByPath
-                | Design::RouseByPort
-                | Design::RouseUnwatched => keep_idle_connections(config),
+                Design::Rouse => keep_idle_connections(config),
                 Design::LeastRouter => {
                     fs::write(&least_router, assemble_least_router(actor)).expect("it is written");
                     set_module(config, &least_router);
@@ -121,7 +138,7 @@ impl Variant {
     }
 }
 
-/// With 10,000 actors, the pauses between turns would otherwise close them.
+/// With 10,000 actors, each is asked too rarely to keep them.
 fn keep_idle_connections(config: &mut Value) {
     let options =
         &mut config["static_resources"]["clusters"][1]["typed_extension_protocol_options"];

@@ -1,0 +1,6 @@
+fn main() {
+    // The native module starts a thread, so it has to stay loaded whatever Envoy's config says.
+    if std::env::var_os("CARGO_FEATURE_NATIVE").is_some() {
+        println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
+    }
+}
