@@ -13,7 +13,7 @@ TESTS := cargo test --locked --workspace --exclude rouse-partition-tests
 ALSO_ON_OWN_CONFIG := holding:: coordinator_faults:: backend_faults:: stale_routes:: sleep:: sleep_faults:: monitoring::
 SAME_ON_EITHER_HOST := cli:: commands:: doctor:: envoy_versions:: examples:: pasted_settings:: status:: store_faults:: \
   substrate_wire:: unfit_stores::
-E2E_TOOLS := prometheus firefox geckodriver redis-6 redis-7 envoy-oldest envoy-oldest-native example-programs curl psql ssh
+E2E_TOOLS := node prometheus firefox geckodriver redis-6 redis-7 envoy-oldest envoy-oldest-native example-programs curl psql ssh
 IN_DOCKER := env RUST_TEST_THREADS=1 RUST_TEST_NOCAPTURE=1 cargo test --locked --package rouse-partition-tests --test
 IN_CLUSTER := scripts/test-in-docker Kubernetes scripts/test-in-cluster
 PREFIX ?= $(HOME)/.local
@@ -52,7 +52,7 @@ install: build
 test: test-code test-native test-upgrade test-demo test-manifests test-install test-partition test-containers
 
 test-code: tools build
-	@$(TOOL) wasm-bindgen-test-runner node $(E2E_TOOLS)
+	@$(TOOL) wasm-bindgen-test-runner $(E2E_TOOLS)
 	$(BIN)/wasm-cargo test --locked --package rouse-filter
 	$(TESTS)
 	OWN_CONFIG=1 $(TESTS) --test e2e -- $(ALSO_ON_OWN_CONFIG)

@@ -128,7 +128,7 @@ impl Worker {
         if std::mem::replace(&mut self.process.lock().is_reporting, true) {
             return;
         }
-        while !self.process.lock().activity.is_empty() {
+        while self.process.lock().activity.next_report().is_some() {
             sleep(TICK).await;
             let batches = self.process.lock().activity.reports(self.world().now());
             batches.into_iter().for_each(|batch| self.spawn(self.clone().report(batch)));
