@@ -23,6 +23,7 @@ const RECENT_ACTORS: NonZeroUsize = NonZeroUsize::new(100).unwrap();
 const STORE_PATIENCE: Duration = Duration::from_secs(1);
 /// Every request for an actor may fail in its lookup. One in this time is kept.
 const TROUBLE_INTERVAL: Duration = Duration::from_secs(10);
+const STRANGER_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -93,13 +94,15 @@ pub(crate) struct History {
     own: Mutex<LruCache<ActorId, VecDeque<Happening>>>,
     troubles: Mutex<LruCache<ActorId, Instant>>,
     recent: Mutex<LruCache<ActorId, ()>>,
+    last_stranger: Mutex<Option<Instant>>,
 }
 
 impl History {
     pub fn new(node: String, shared: Option<Arc<dyn HistoryStore>>) -> Self {
         let own = Mutex::new(LruCache::sparse(REMEMBERED_ACTORS));
         let troubles = Mutex::new(LruCache::sparse(REMEMBERED_ACTORS));
-        Self { node, shared, own, troubles, recent: Mutex::new(LruCache::sparse(RECENT_ACTORS)) }
+        let recent = Mutex::new(LruCache::sparse(RECENT_ACTORS));
+        Self { node, shared, own, troubles, recent, last_stranger: Mutex::default() }
     }
 
     /// The last actors that this replica has added to.
@@ -136,6 +139,13 @@ impl History {
             troubles.put(actor.clone(), Instant::now());
         }
         has_room
+    }
+
+    /// For a broken actor that has never been seen running. A backend may say that of any name.
+    pub fn has_room_for_stranger(&self) -> bool {
+        let mut last = self.last_stranger.lock();
+        last.take_if(|last| last.elapsed() >= STRANGER_INTERVAL);
+        last.is_none().then(|| *last = Some(Instant::now())).is_some()
     }
 
     /// Oldest first.

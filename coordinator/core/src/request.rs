@@ -265,8 +265,9 @@ impl Request<'_> {
         if !parts.history.has_room_for_trouble(&actor) {
             return;
         }
+        let is_broken = obstacle.reason == Reason::ActorFailed;
         let trouble = Happening::for_request(What::WakeFailed, &self.wake.trace, Some(obstacle));
-        if parts.lookups.is_real(&actor) {
+        if parts.lookups.is_real(&actor) || (is_broken && parts.history.has_room_for_stranger()) {
             self.parts.spawn_work(async move { parts.history.add(&actor, trouble).await });
         } else {
             parts.history.add_here(&actor, trouble);

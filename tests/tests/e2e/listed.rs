@@ -80,7 +80,7 @@ async fn a_known_host_is_served_from_the_cache_while_no_coordinator_answers() {
     stack.platform.script_all(|script| (script.route_ttl_ms, script.is_unguarded) = (60_000, true));
     let at = |host| Call::new(stack.envoy.address, host);
     at("shop.test").send().await.assert_served_by(A);
-    stack.replicas[0].process.freeze();
+    stack.replicas[0].process.freeze_every_thread().await;
     at("new.test").hold(1500).send().await.assert_refused(Reason::CoordinatorUnavailable);
     at("shop.test").send().await.assert_served_by(A);
 }

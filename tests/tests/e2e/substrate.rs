@@ -250,9 +250,11 @@ async fn states_and_errors_get_their_reasons(api: Api) {
     cluster.get("demo/unknown").send().await.assert_refused(Reason::ActorNotFound);
     let bad_snapshot = if api == Api::V2026_07 { Reason::NoCapacity } else { Reason::ActorFailed };
     let denied = if api == Api::V1 { Reason::BackendUnavailable } else { Reason::ActorDenied };
+    // On v1 Rouse tries to finish the suspend, and has no grant for that here.
+    let unfinished = if api == Api::V1 { Reason::BackendUnavailable } else { Reason::ActorLocked };
     let cases = [
         (State::Crashed, None, Reason::ActorFailed),
-        (State::Suspending, None, Reason::ActorLocked),
+        (State::Suspending, None, unfinished),
         (State::Suspended, Some(Code::FailedPrecondition), bad_snapshot),
         (State::Suspended, Some(Code::PermissionDenied), denied),
         (State::Suspended, Some(Code::Internal), Reason::BackendUnavailable),

@@ -271,8 +271,10 @@ async fn a_missing_grant_is_named_and_a_crash_is_told_in_substrates_words() {
         (actor.state, actor.crash_message) = (State::Crashed, "out of memory".into())
     });
     cluster.get(B).send().await.assert_refused(Reason::ActorFailed);
-    let why = async || cluster.replicas[0].admin("/actors/demo/b").send().await.text();
-    until("why has it", async || why().await.contains("CRASHED: out of memory")).await;
+    for replica in &cluster.replicas {
+        let why = async || replica.admin("/actors/demo/b").send().await.text();
+        until("why has it", async || why().await.contains("CRASHED: out of memory")).await;
+    }
 }
 
 #[tokio::test]

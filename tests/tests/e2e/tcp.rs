@@ -75,7 +75,7 @@ async fn a_bad_listener_or_pattern_is_named() {
         "--path-pattern=/s/{space}",
         "--path-pattern=s/{name}",
         "--host-pattern={port}.test",
-        "--pass-header=a b",
+        "--pass-header=a:b",
     ] {
         let finished =
             run_rouse(&["envoy-config"].into_iter().chain(flags.split(' ')).collect::<Vec<_>>())
