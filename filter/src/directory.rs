@@ -104,10 +104,11 @@ impl Directory {
         asked: Millis,
     ) -> Option<Arc<Entry>> {
         let version = answer.version;
-        self.is_unreachable = version == 0;
-        if self.is_unreachable {
+        if version == 0 {
+            self.is_unreachable |= asked >= self.confirmed;
             return None;
         }
+        self.is_unreachable = false;
         if asked >= self.confirmed {
             (self.version, self.confirmed) = (version, asked);
             self.next_check = self.next_check.max(asked + CHECK_INTERVAL);

@@ -42,9 +42,17 @@ fn keep_ringing() {
     loop {
         thread::sleep(TICK);
         let (mut has_work, now) = (IS_WANTED.swap(false, SeqCst), now());
-        ALARMS
-            .lock()
-            .retain(|alarm| alarm.upgrade().inspect(|one| has_work |= one.check(now)).is_some());
+        let (mut all, mut served) = (ALARMS.lock(), Vec::new());
+        all.retain(|alarm| alarm.strong_count() > 0);
+        // Errands go to the newest config alone, since the older ones may be on their way out.
+        for alarm in all.iter().rev().filter_map(Weak::upgrade) {
+            let shared = alarm.shared.as_ref().map(Arc::as_ptr);
+            if shared.is_none_or(|shared| !served.contains(&shared)) {
+                served.extend(shared);
+                has_work |= alarm.check(now);
+            }
+        }
+        drop(all);
         if !has_work {
             thread::park();
         }

@@ -23,7 +23,7 @@ use crate::{
     Millis,
     cache::Target,
     config::Coordinator,
-    headers::GRPC_TIMEOUT,
+    headers::{GRPC_TIMEOUT, TICKET},
     hold::format_grpc_timeout,
     host::{BodyProgress, Call, CallId, Cluster, Host, MetricId, StreamId},
     refusal::Refusal,
@@ -70,6 +70,16 @@ impl NativeHost {
 
     fn ask<T: Default>(&self, question: impl FnOnce(&Filter) -> T) -> T {
         self.current.borrow().as_ref().map(|stream| question(&stream.envoy)).unwrap_or_default()
+    }
+
+    /// As in Wasm, no route stays chosen by a value that the client gave and the filter has replaced.
+    fn change_request_header(&self, name: &str, value: Option<&str>) {
+        self.ask(|envoy| {
+            envoy.set_header(Headers::Request, name, value);
+            if name != TICKET {
+                envoy.choose_route_again();
+            }
+        });
     }
 
     fn put_off(&self, act: Act) {
@@ -185,11 +195,11 @@ impl Host for Rc<NativeHost> {
     }
 
     fn set_request_header(&self, name: &str, value: &str) {
-        self.ask(|envoy| envoy.set_header(Headers::Request, name, Some(value)));
+        self.change_request_header(name, Some(value));
     }
 
     fn remove_request_header(&self, name: &str) {
-        self.ask(|envoy| envoy.set_header(Headers::Request, name, None));
+        self.change_request_header(name, None);
     }
 
     fn set_state(&self, name: &str, value: &str) {

@@ -15,6 +15,7 @@ use super::{
 use crate::{
     config::Config,
     host::StreamId,
+    refusal::Refusal,
     worker::{Flow, Worker},
 };
 
@@ -84,10 +85,11 @@ impl Station {
 
         self.timers.set(next.map(|(due, _)| due));
         if let (Some((_, id)), None) = (next, self.ringer.get())
-            && let Some(ringer) = self.host.stream(id)
+            && let Some(ringer) =
+                self.host.stream(id).or_else(|| self.host.streams.borrow().values().next().cloned())
         {
             self.timers.attach(ringer.envoy.scheduler());
-            self.ringer.set(Some(id));
+            self.ringer.set(Some(ringer.id));
         }
         alarm::keep_watch();
         // Envoy carries these out at once, and calls further hooks meanwhile.
@@ -127,6 +129,14 @@ impl Stream {
     pub fn on_timers_due(self: &Rc<Self>) {
         self.station.timers.hear();
         self.station.work(Some(self), Worker::run_timers);
+    }
+
+    /// Fails the request that the worker was busy with, which may be another.
+    pub fn on_panic(self: &Rc<Self>) {
+        const INTERNAL: u8 = 13;
+        let stream = self.station.host.current.take().unwrap_or_else(|| self.clone());
+        let refusal = Refusal { grpc_status: Some(INTERNAL), ..Refusal::empty(500) };
+        stream.envoy.refuse(&refusal, "rouse_panicked");
     }
 
     pub fn on_end(self: &Rc<Self>) {

@@ -105,6 +105,27 @@ fn the_time_spent_asking_comes_out_of_the_actors_own_hold() {
 }
 
 #[case]
+fn a_client_that_allows_no_time_does_not_make_old_answers_good() {
+    let mut envoy = gateway();
+    visit(&mut envoy, "a");
+    resolve(&mut envoy, Some(entry(1, "a")));
+    wake(&mut envoy);
+    envoy.pass(2000);
+    envoy.record().calls.clear();
+    envoy.request(&[
+        (":authority", "other"),
+        ("grpc-timeout", "30m"),
+        ("content-type", "application/grpc"),
+    ]);
+    envoy.pass(30);
+    resolve(&mut envoy, None);
+    envoy.record().calls.clear();
+    visit(&mut envoy, "a");
+    resolve(&mut envoy, Some(entry(2, "b")));
+    assert_eq!(wake(&mut envoy).0, "b");
+}
+
+#[case]
 fn all_of_a_passive_rule_must_match_and_only_page_loads_wake_on_navigation() {
     let rule = PassiveRule::default;
     let passive = vec![

@@ -74,7 +74,10 @@ impl<H: Host> Worker<H> {
     /// An empty body if the call failed. `None` if the request has to go on asking.
     pub(super) fn settle_inquiry(&mut self, held: &Held, body: &[u8]) -> Option<Arc<Entry>> {
         let inquiry = held.inquiry.as_ref()?;
-        self.learn_entry(&inquiry.question, body, held.wait.called).or_else(|| inquiry.kept.clone())
+        // A client that allows no time says nothing about the coordinators.
+        let is_fair = held.wait.request.deadline >= held.wait.called + PATIENCE / 2;
+        let learn = || self.learn_entry(&inquiry.question, body, held.wait.called);
+        (is_fair || !body.is_empty()).then(learn).flatten().or_else(|| inquiry.kept.clone())
     }
 
     /// For the current request, which is no longer held.

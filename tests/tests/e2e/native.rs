@@ -3,8 +3,11 @@
 use std::{fs, process::Command};
 
 use futures_util::future::join_all;
+use rouse_proto::Reason;
 use rouse_tests::{
+    client::assert_all_served,
     envoy::Bootstrap,
+    platform::Reply,
     process::{in_repository, rouse, run, tool},
     run::Folder,
     stack::Plan,
@@ -24,6 +27,21 @@ async fn all_of_envoys_workers_share_one_route() {
     }
     stack.envoy.until_sample(r#"rouse_filter_requests{outcome="cached"} 200"#).await;
     assert!(!stack.envoy.admin("/stats/prometheus").await.contains("wasmcustom"));
+}
+
+#[tokio::test]
+async fn a_held_upload_may_end_anywhere_near_a_buffers_limit() {
+    let stack = Plan { envoy: &["--filter=native"], ..Plan::default() }.start().await;
+    stack.platform.on_resume(A, Reply::Stall);
+    let near = |limit: usize| (0..12).map(move |step| limit - 8_000 + step * 8_001);
+    let sizes: Vec<_> = [256 << 10, 1 << 20].into_iter().flat_map(near).collect();
+    let calls: Vec<_> =
+        sizes.iter().map(|size| stack.get(A).post(vec![0; *size]).start()).collect();
+    stack.until_waiters(calls.len()).await;
+    // One that has waited out its hold shows that the others' bodies have had time to come.
+    stack.get(A).hold(500).send().await.assert_refused(Reason::ResumeInProgress);
+    stack.platform.on_resume(A, Reply::Normal);
+    assert_all_served(calls, A).await;
 }
 
 #[tokio::test]

@@ -141,6 +141,22 @@ async fn a_request_that_envoy_answers_by_itself_wakes_nothing() {
 }
 
 #[tokio::test]
+async fn a_route_goes_by_the_header_that_the_filter_wrote_and_not_by_the_clients() {
+    let (_platform, replica) = start_backend().await;
+    let envoy = start_example(&replica, |config| {
+        remove_replay(config, json!({"routing": "existing", "actor_id_headers": ["x-actor"]}));
+        let route = |actor: &str| {
+            let header = json!({"name": "x-actor", "string_match": {"exact": actor}});
+            let answer = json!({"status": 200, "body": {"inline_string": actor}});
+            json!({"match": {"prefix": "/", "headers": [header]}, "direct_response": answer})
+        };
+        virtual_host(config, 1)["routes"] = json!([route(A), route("demo/b")]);
+    })
+    .await;
+    assert_eq!(envoy.get(A).header("x-actor", "demo/b").send().await.text(), A);
+}
+
+#[tokio::test]
 async fn a_route_that_is_not_enabled_is_left_alone() {
     let (platform, replica) = start_backend().await;
     let service = platform.run("the/service").address;

@@ -54,6 +54,7 @@ callbacks! {
     safe fn http_filter_get_attribute_int(Live, u32, &mut u64) -> bool;
     safe fn http_set_filter_state_bytes(Live, Buffer, Buffer) -> bool;
     safe fn http_set_filter_state_typed(Live, Buffer, Buffer) -> bool;
+    safe fn http_clear_route_cache(Live);
     safe fn http_filter_continue_decoding(Live);
     unsafe fn http_send_response(Live, u32, *const Pair, usize, Buffer, Buffer);
 }
@@ -250,6 +251,10 @@ impl Filter {
 
     pub fn set_typed_state(&self, key: &str, value: &str) -> bool {
         self.with(|live| http_set_filter_state_typed(live, Buffer::of(key), Buffer::of(value)))
+    }
+
+    pub fn choose_route_again(&self) {
+        self.with(|live| http_clear_route_cache(live));
     }
 
     pub fn resume(&self) {

@@ -16,7 +16,6 @@ use super::{
 };
 use crate::{
     native::{plugin::Plugin, station::Stream},
-    refusal::Refusal,
     worker::Flow,
 };
 
@@ -48,10 +47,8 @@ hooks! {
         Plugin::new(FilterConfig::new(envoy), json.as_ref()).inspect_err(explain).ok().map(Loaded).map(Box::new)
     }
     fn http_filter_config_destroy(loaded: Option<Box<Loaded>>) {
-        if let Some(Loaded(plugin)) = loaded.as_deref() {
-            plugin.errands.attach(None);
-            plugin.envoy.end();
-        }
+        // Envoy may call this on any thread, even the alarms' own, so it takes no lock.
+        loaded.inspect(|loaded| loaded.0.envoy.end());
     }
     fn http_filter_config_scheduled(_: Unused, Loaded(plugin): &Loaded, _: u64) {
         plugin.errands.hear();
@@ -109,15 +106,14 @@ hooks! {
     fn http_filter_downstream_below_write_buffer_low_watermark() {}
 }
 
-/// `None` after a panic, which fails that request.
+/// `None` after a panic.
 fn on<T>(stream: *const Stream, hook: impl FnOnce(&Rc<Stream>) -> T) -> Option<T> {
     // SAFETY: Envoy holds a count. This one is for when Envoy destroys the request inside the hook.
     let stream = (!stream.is_null()).then(|| unsafe {
         Rc::increment_strong_count(stream);
         Rc::from_raw(stream)
     })?;
-    let fail = |_: &_| stream.envoy.refuse(&Refusal::empty(500), "rouse_panicked");
-    catch_unwind(AssertUnwindSafe(|| hook(&stream))).inspect_err(fail).ok()
+    catch_unwind(AssertUnwindSafe(|| hook(&stream))).inspect_err(|_| stream.on_panic()).ok()
 }
 
 fn status(flow: Option<Flow>, stop: u32) -> u32 {
