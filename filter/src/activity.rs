@@ -1,7 +1,6 @@
 //! Which actors are in use, kept until a coordinator has stored that.
 
-use std::collections::HashMap;
-
+use foldhash::HashMap;
 use rouse_proto::ActorId;
 
 use crate::Millis;

@@ -77,11 +77,17 @@ pub fn filter_state(path: &str, value: String) -> Vec<u8> {
 
 /// The inverse of [`pairs`].
 pub fn serialize_pairs(pairs: &[(impl AsRef<[u8]>, impl AsRef<[u8]>)]) -> Vec<u8> {
-    let texts = || pairs.iter().flat_map(|(key, value)| [key.as_ref(), value.as_ref()]);
-    let mut bytes = Vec::with_capacity(4 + texts().map(|text| text.len() + 5).sum::<usize>());
-    bytes.extend((pairs.len() as u32).to_le_bytes());
-    bytes.extend(texts().flat_map(|text| (text.len() as u32).to_le_bytes()));
-    for text in texts() {
+    serialize_texts(pairs.iter().flat_map(|(key, value)| [key.as_ref(), value.as_ref()]))
+}
+
+/// Keys and values in turn.
+pub fn serialize_texts<'a>(texts: impl Iterator<Item = &'a [u8]> + Clone) -> Vec<u8> {
+    let (count, size) =
+        texts.clone().fold((0, 4), |(n, size), text| (n + 1, size + text.len() + 5));
+    let mut bytes = Vec::with_capacity(size);
+    bytes.extend_from_slice(&u32::to_le_bytes(count / 2));
+    texts.clone().for_each(|text| bytes.extend_from_slice(&(text.len() as u32).to_le_bytes()));
+    for text in texts {
         bytes.extend_from_slice(text);
         bytes.push(0);
     }

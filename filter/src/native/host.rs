@@ -12,6 +12,7 @@ use std::{
 };
 
 use rouse_proto::SERVICE;
+use slab::Slab;
 
 use super::{
     abi::{self, Callout, Filter, Headers, Level},
@@ -36,7 +37,7 @@ static GAUGE: AtomicI64 = AtomicI64::new(0);
 pub struct NativeHost {
     plugin: Weak<Plugin>,
     coordinator: Coordinator,
-    pub streams: RefCell<BTreeMap<StreamId, Rc<Stream>>>,
+    pub streams: RefCell<Slab<Rc<Stream>>>,
     pub current: RefCell<Option<Rc<Stream>>>,
     /// By their request, and Envoy's number for them there.
     pub calls: RefCell<BTreeMap<(Option<StreamId>, u64), CallId>>,
@@ -65,7 +66,7 @@ impl NativeHost {
     }
 
     pub fn stream(&self, id: StreamId) -> Option<Rc<Stream>> {
-        self.streams.borrow().get(&id).cloned()
+        self.streams.borrow().get(id as usize).cloned()
     }
 
     fn ask<T: Default>(&self, question: impl FnOnce(&Filter) -> T) -> T {

@@ -51,9 +51,9 @@ impl Plugin {
     /// This thread's.
     pub fn station(self: &Arc<Self>) -> Option<Rc<Station>> {
         STATIONS.with_borrow_mut(|all| {
-            all.retain(|(plugin, _)| plugin.strong_count() > 0);
             let known = all.iter().find(|(plugin, _)| plugin.as_ptr() == Arc::as_ptr(self));
             known.map(|(_, station)| station.clone()).or_else(|| {
+                all.retain(|(plugin, _)| plugin.strong_count() > 0);
                 let station = Rc::new(Station::new(self, Config::parse(&self.json).ok()?));
                 all.push((Arc::downgrade(self), station.clone()));
                 Some(station)

@@ -25,7 +25,6 @@ pub struct Station {
     /// Envoy can ring this thread only through one of its requests, which is the `ringer`.
     timers: Arc<Alarm>,
     ringer: Cell<Option<StreamId>>,
-    last_id: Cell<StreamId>,
 }
 
 pub struct Stream {
@@ -40,19 +39,15 @@ impl Station {
     pub fn new(plugin: &Arc<Plugin>, config: Config) -> Self {
         let host = Rc::new(NativeHost::new(plugin, &config.coordinator));
         let worker = Worker::new(host.clone(), config, plugin.shared.clone()).into();
-        Self { worker, host, timers: Alarm::new(None), ringer: None.into(), last_id: 0.into() }
+        Self { worker, host, timers: Alarm::new(None), ringer: None.into() }
     }
 
     pub fn open(self: Rc<Self>, envoy: Filter) -> Rc<Stream> {
         let mut streams = self.host.streams.borrow_mut();
-        let mut id = self.last_id.get().wrapping_add(1);
-        while streams.contains_key(&id) {
-            id = id.wrapping_add(1);
-        }
-        self.last_id.set(id);
+        let id = streams.vacant_key() as StreamId;
         let (is_paused, has_whole_body, station) = (false.into(), false.into(), self.clone());
         let stream = Rc::new(Stream { id, envoy, is_paused, has_whole_body, station });
-        streams.insert(id, stream.clone());
+        streams.insert(stream.clone());
         stream
     }
 
@@ -85,8 +80,10 @@ impl Station {
 
         self.timers.set(next.map(|(due, _)| due));
         if let (Some((_, id)), None) = (next, self.ringer.get())
-            && let Some(ringer) =
-                self.host.stream(id).or_else(|| self.host.streams.borrow().values().next().cloned())
+            && let Some(ringer) = self
+                .host
+                .stream(id)
+                .or_else(|| self.host.streams.borrow().iter().next().map(|(_, any)| any.clone()))
         {
             self.timers.attach(ringer.envoy.scheduler());
             self.ringer.set(Some(ringer.id));
@@ -141,7 +138,7 @@ impl Stream {
 
     pub fn on_end(self: &Rc<Self>) {
         let Station { host, timers, ringer, .. } = &*self.station;
-        host.streams.borrow_mut().remove(&self.id);
+        host.streams.borrow_mut().try_remove(self.id as usize);
         if ringer.get() == Some(self.id) {
             timers.attach(None);
             ringer.set(None);

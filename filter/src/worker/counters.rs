@@ -29,14 +29,19 @@ const NAMES: [&str; 8] = [
     "lost_calls",
 ];
 
-/// Each with what has yet to be handed over. The refusals come after the rest.
-pub struct Counters(Vec<(Option<MetricId>, i64)>);
+pub struct Counters {
+    /// Each with what has yet to be handed over. The refusals come after the rest.
+    all: Vec<(Option<MetricId>, i64)>,
+    /// Which of them have any.
+    unsent: Vec<usize>,
+}
 
 impl Counters {
     pub fn define(host: &impl Host) -> Self {
         let refusals = Reason::ALL.iter().map(|reason| format!("refusals.{reason}"));
         let names = NAMES.into_iter().map(String::from).chain(refusals);
-        Self(names.map(|name| (host.define_counter(&format!("rouse.filter.{name}")), 0)).collect())
+        let define = |name| (host.define_counter(&format!("rouse.filter.{name}")), 0);
+        Self { all: names.map(define).collect(), unsent: Vec::new() }
     }
 
     pub fn add(&mut self, count: Count) {
@@ -48,18 +53,19 @@ impl Counters {
     }
 
     fn add_at(&mut self, index: usize) {
-        if let Some((_, unsent)) = self.0.get_mut(index) {
-            *unsent += 1;
+        if let Some((_, amount)) = self.all.get_mut(index) {
+            self.unsent.extend((*amount == 0).then_some(index));
+            *amount += 1;
         }
     }
 
     /// Whether anything had been counted.
     pub fn flush(&mut self, host: &impl Host) -> bool {
-        let mut has_sent = false;
-        for (metric, unsent) in self.0.iter_mut().filter(|(_, unsent)| *unsent > 0) {
-            metric.inspect(|metric| host.add_to_metric(*metric, *unsent));
-            (*unsent, has_sent) = (0, true);
+        let has_any = !self.unsent.is_empty();
+        while let Some((metric, amount)) = self.unsent.pop().and_then(|at| self.all.get_mut(at)) {
+            let amount = std::mem::take(amount);
+            metric.inspect(|metric| host.add_to_metric(*metric, amount));
         }
-        has_sent
+        has_any
     }
 }

@@ -9,8 +9,14 @@ use std::{
     thread::{self, ThreadId},
 };
 
+use smallvec::{SmallVec, smallvec};
+
 use super::Buffer;
-use crate::{Millis, refusal::Refusal, wire::serialize_pairs};
+use crate::{
+    Millis,
+    refusal::Refusal,
+    wire::{serialize_pairs, serialize_texts},
+};
 
 #[repr(transparent)]
 #[derive(Clone, Copy)]
@@ -194,10 +200,11 @@ impl Filter {
     /// A copy, since the worker changes them while it reads them.
     pub fn headers(&self, which: Headers) -> Vec<u8> {
         self.with(|live| {
-            let mut all = vec![[Buffer::NULL; 2]; http_get_headers_size(live, which)];
+            let mut all: SmallVec<[Pair; 32]> =
+                smallvec![[Buffer::NULL; 2]; http_get_headers_size(live, which)];
             // SAFETY: there is room for each.
             unsafe { http_get_headers(live, which, all.as_mut_ptr()) };
-            serialize_pairs(&all.into_iter().map(Into::into).collect::<Vec<(_, _)>>())
+            serialize_texts(all.as_flattened().iter().map(AsRef::as_ref))
         })
     }
 
