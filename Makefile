@@ -107,7 +107,7 @@ lint:
 	$(BIN)/biome lint --error-on-warnings coordinator/src/server/page.js filter/src/waiting.js
 	$(PYTHON_TOOLS)/ruff check --no-cache examples tests/fixtures
 	$(PYTHON_TOOLS)/ruff format --no-cache --check examples tests/fixtures
-	$(PYTHON_TOOLS)/mypy --strict --cache-dir target/mypy examples
+	$(PYTHON_TOOLS)/mypy --strict --explicit-package-bases --cache-dir target/mypy examples
 
 simulate:
 	cargo run --locked --profile harness --package rouse-simulation -- $(ARGS)
