@@ -48,7 +48,8 @@ pub struct Flags {
     /// The one that will run the config, if that is known.
     #[arg(skip)]
     pub envoy: Option<PathBuf>,
-    /// The Wasm module [default: rouse_filter.wasm as installed with this binary, or else the one in it]
+    /// The Wasm module [default: rouse_filter.wasm as installed with this binary]. If none is
+    /// installed, the copy inside the binary is used
     #[arg(long, value_name = "PATH")]
     wasm: Option<PathBuf>,
     /// A coordinator, or a DNS name for several; repeatable
