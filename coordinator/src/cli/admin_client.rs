@@ -19,7 +19,7 @@ const LARGEST_REPLY: usize = 16 << 20;
 
 #[derive(clap::Args)]
 pub struct AdminClient {
-    /// Any replica's --admin-listen [default: that of `rouse run`, or 127.0.0.1:7401]
+    /// Any replica's --admin-listen [default: 127.0.0.1:7401]. A `rouse run` is found by itself
     #[arg(long, env = "ROUSE_ADMIN", value_name = "HOST:PORT", value_parser = admin_address)]
     admin: Option<HostPort>,
 }

@@ -55,7 +55,7 @@ impl CoordinatorTls {
 
 #[derive(clap::Args)]
 pub struct CoordinatorClient {
-    /// Any replica's --listen [default: that of `rouse run`, or 127.0.0.1:7400]
+    /// Any replica's --listen [default: 127.0.0.1:7400]. A `rouse run` is found by itself
     #[arg(long, env = "ROUSE_COORDINATOR", value_name = "HOST:PORT")]
     coordinator: Option<HostPort>,
     #[command(flatten)]
