@@ -41,6 +41,13 @@ pub fn rouse(subcommand: &str) -> Command {
     command
 }
 
+pub fn rouse_with_descriptors(count: u32, subcommand: &str) -> Command {
+    let mut command = Command::new("sh");
+    command.args(["-c", &format!(r#"ulimit -n {count} && exec "$0" "$@""#)]);
+    command.arg(rouse(subcommand).get_program()).arg(subcommand);
+    command
+}
+
 pub fn filter_module() -> PathBuf {
     required("FILTER_WASM", "dist/rouse_filter.wasm")
 }

@@ -7,7 +7,7 @@ use rouse_tests::{
     client::Call,
     process::{Process, in_repository, rouse, run},
     run::{Folder, Run, kill, process_state},
-    wait::until,
+    wait::{until, until_some},
 };
 use rustix::process::{Signal, kill_process};
 use serde_json::Value;
@@ -130,7 +130,9 @@ async fn a_change_to_the_file_touches_no_other_actor_and_a_bad_one_changes_nothi
         }
         run.folder.save(&TWO.replace("b:", "c:").replace("SERVER", "touch changed; SERVER"));
         until("c is served", async || run.get("c").send().await.status == 200).await;
-        run.get("b").send().await.assert_refused(Reason::InvalidActor);
+        // Each of Envoy's workers hears of the change by itself.
+        let unserved = async || Some(run.get("b").send().await).filter(|reply| reply.status != 200);
+        until_some("b is not served", unserved).await.assert_refused(Reason::InvalidActor);
         until("b has stopped", async || process_state(run.starts("b")[0]).is_none()).await;
     })
     .await;

@@ -1,12 +1,12 @@
 //! Connections that say nothing, or half of something, where descriptors are few.
 
-use std::{net::SocketAddr, process::Command};
+use std::net::SocketAddr;
 
 use rouse_tests::{
     client::Call,
     envoy::Bootstrap,
     platform::Platform,
-    process::{filter_module, rouse},
+    process::{filter_module, rouse_with_descriptors},
     replica::Replica,
     stack::envoy_for,
     wait::PATIENCE,
@@ -18,13 +18,6 @@ use tokio::{
 };
 
 use crate::A;
-
-fn with_1024_descriptors(subcommand: &str) -> Command {
-    let mut command = Command::new("sh");
-    command.args(["-c", r#"ulimit -n 1024 && exec "$0" "$@""#]);
-    command.arg(rouse(subcommand).get_program()).arg(subcommand);
-    command
-}
 
 async fn pile_up(address: SocketAddr, count: usize) -> Vec<TcpStream> {
     let mut connections = Vec::new();
@@ -47,7 +40,8 @@ async fn assert_all_closed(connections: Vec<TcpStream>) {
 async fn on_a_coordinator_they_keep_out_no_probe_and_no_call_and_are_closed() {
     let platform = Platform::start();
     let replicas =
-        [Replica::start_as(with_1024_descriptors("serve"), &["--backend", &platform.url()]).await];
+        [Replica::start_as(rouse_with_descriptors(1024, "serve"), &["--backend", &platform.url()])
+            .await];
     let [replica] = &replicas;
     replica.process.logs(&["too few file descriptors", "lowered_to=512"]).await;
     let mut silent = pile_up(replica.admin.address, 1200).await;
@@ -63,7 +57,7 @@ async fn on_a_coordinator_they_keep_out_no_probe_and_no_call_and_are_closed() {
 async fn on_the_gateway_they_keep_out_no_probe_and_are_closed() {
     let platform = Platform::start();
     let replica = Replica::start(&["--backend", &platform.url()]).await;
-    let (command, peers) = (with_1024_descriptors("envoy-config"), [replica.listen.address]);
+    let (command, peers) = (rouse_with_descriptors(1024, "envoy-config"), [replica.listen.address]);
     let envoy = Bootstrap::generate_with(command, &filter_module(), &peers, &[] as &[&str])
         .await
         .start()
