@@ -95,6 +95,9 @@ fn describe(error: &Error, line: &str) -> String {
             format!("the file nests too deeply, or expands to too much ({said})")
         }
         (Error::Message { .. } | Error::DuplicateMappingKey { .. }, _) => said.into_owned(),
+        // The line's spacing is at fault then, whatever placeholder it has.
+        _ if said.contains("tabs") => said.into_owned(),
+        _ if line.contains('\u{a0}') => "replace the no-break space with an ordinary one".into(),
         (_, Some(mark)) => format!("put quotes around the text with {mark} in it, like \"{mark}\""),
         (Error::Unexpected { expected, .. }, _) => format!("write {}", in_plain_words(expected)),
         _ if said.contains("u16") => "write a whole number from 1 to 65535".into(),

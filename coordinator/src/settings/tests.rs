@@ -73,6 +73,8 @@ fn a_mistake_in_the_files_shape_is_named() {
         ("# nothing\n".into(), "it is empty"),
         ("actor: {}".into(), "the nearest is `actors`"),
         ("actors:\n\ta: {}".into(), "tab"),
+        ("actors:\n  a:\n\tcommand: x {port}".into(), "tabs"),
+        ("actors:\n  a:\n    command:\u{a0}x {port}".into(), "no-break space"),
         ("actors:\n  {name}:\n    command: x".into(), "quotes"),
         ("actors:\n  a_b: {}".into(), "rouse.yaml:2: actors.a_b: write NAME"),
         ("actors:\n  x/{name}: {}\n  x/{name}: {}".into(), "duplicate"),
