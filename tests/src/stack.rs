@@ -1,11 +1,12 @@
 //! Envoy, coordinators and Valkey in front of a scripted platform.
 
-use std::sync::Arc;
+use std::{process::Command, sync::Arc};
 
 use crate::{
     client::{Call, Pending},
     envoy::{Bootstrap, Envoy},
     platform::Platform,
+    process::rouse,
     replica::Replica,
     valkey::Valkey,
     wait::until,
@@ -13,6 +14,8 @@ use crate::{
 
 pub struct Plan<'a> {
     pub replicas: usize,
+    /// `rouse serve`, or another program around it.
+    pub command: fn() -> Command,
     /// Flags for `rouse serve`.
     pub serve: &'a [&'a str],
     /// Flags for `rouse envoy-config`.
@@ -22,7 +25,7 @@ pub struct Plan<'a> {
 
 impl Default for Plan<'_> {
     fn default() -> Self {
-        Self { replicas: 2, serve: &[], envoy: &[], envoy_workers: 1 }
+        Self { replicas: 2, command: || rouse("serve"), serve: &[], envoy: &[], envoy_workers: 1 }
     }
 }
 
@@ -31,7 +34,7 @@ impl Plan<'_> {
         let (platform, valkey) = (Platform::start(), Valkey::start(&[]).await);
         let (backend, store) = (platform.url(), valkey.url());
         let flags = [&["--backend", &backend, "--valkey", &store], self.serve].concat();
-        let replicas = start_replicas(self.replicas, &flags).await;
+        let replicas = start_replicas_as(self.command, self.replicas, &flags).await;
         let mut bootstrap = bootstrap_for(&replicas, self.envoy).await;
         bootstrap.workers = self.envoy_workers;
         let envoy = bootstrap.start().await;
@@ -42,10 +45,14 @@ impl Plan<'_> {
 
 /// Their node ids are `node-0`, `node-1` and so on.
 pub async fn start_replicas(count: usize, flags: &[&str]) -> Vec<Replica> {
+    start_replicas_as(|| rouse("serve"), count, flags).await
+}
+
+async fn start_replicas_as(serve: fn() -> Command, count: usize, flags: &[&str]) -> Vec<Replica> {
     let mut replicas = Vec::new();
     for index in 0..count {
         let node = format!("--node-id=node-{index}");
-        replicas.push(Replica::start(&[flags, &[&node]].concat()).await);
+        replicas.push(Replica::start_as(serve(), &[flags, &[&node]].concat()).await);
     }
     replicas
 }

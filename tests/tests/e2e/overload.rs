@@ -6,11 +6,9 @@ use std::ops::Range;
 use rouse_proto::Reason;
 use rouse_tests::{
     client::{Pending, assert_all_served, connect_http2, send_paced},
-    platform::{Platform, Reply},
+    platform::Reply,
     process::rouse_with_descriptors,
-    replica::Replica,
-    stack::{Plan, Stack, envoy_for},
-    valkey::Valkey,
+    stack::{Plan, Stack},
     wait::{ms, until},
 };
 use serde_json::json;
@@ -82,19 +80,10 @@ async fn an_actor_that_has_just_been_created_is_found() {
 
 #[tokio::test]
 async fn a_space_whose_calls_hang_takes_only_its_share_and_all_of_it_is_shown() {
-    let (platform, valkey) = (Platform::start(), Valkey::start(&[]).await);
-    let (backend, store) = (platform.url(), valkey.url());
-    let flags = [
-        "--backend",
-        &backend,
-        "--valkey",
-        &store,
-        "--max-concurrent-resumes=8",
-        "--max-waiters=400",
-    ];
     // So few that the lookups' limit cannot grow past 32, however fast the healthy ones are.
-    let replicas = vec![Replica::start_as(rouse_with_descriptors(512, "serve"), &flags).await];
-    let stack = Stack { envoy: envoy_for(&replicas, &[]).await, replicas, valkey, platform };
+    let command = || rouse_with_descriptors(512, "serve");
+    let serve = &["--max-concurrent-resumes=8", "--max-waiters=400"];
+    let stack = Plan { replicas: 1, command, serve, ..Plan::default() }.start().await;
     stack.get(A).send().await.assert_served_by(A);
     stack.platform.script_group("stuck/", |script| script.resume = Reply::Silence);
     stack.platform.script_group("down/", |script| script.lookup = Reply::Silence);
