@@ -8,6 +8,11 @@ bootstrap_extensions:
   typed_config:
     "@type": type.googleapis.com/envoy.extensions.bootstrap.internal_listener.v3.InternalListener
 
+# Every request has these looked up, which this makes cheaper.
+inline_headers:
+- { inline_header_name: x-rouse-replay, inline_header_type: REQUEST_HEADER }
+- { inline_header_name: x-rouse-stale, inline_header_type: RESPONSE_HEADER }
+
 # The labels that the shipped alerts and dashboard go by.
 stats_config:
   stats_tags:

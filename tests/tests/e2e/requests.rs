@@ -111,7 +111,8 @@ async fn no_header_chooses_the_address() {
     let forged = stack.get(B).send().await.assert_served_by(B).headers["x-rouse-replay"].clone();
     for round in 0..2 {
         let call = stack.get(A).header("x-envoy-original-dst-host", &other);
-        let call = call.header("x-rouse-replay", &forged).header("x-rouse-address", &other);
+        let call = call.header("x-rouse-replay", &forged).header("x-rouse-replay", &forged);
+        let call = call.header("x-rouse-address", &other);
         let echo = call.header("x-rouse-actor", B).send().await.assert_served_by(A);
         assert!(!echo.headers["x-rouse-replay"].contains(B), "round {round}");
         // The second round is replayed, and so reaches the listener that trusts the header.
