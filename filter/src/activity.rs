@@ -70,7 +70,10 @@ impl Activity {
         now: Millis,
     ) -> Presence {
         let unheard = Some(self.round + 1);
-        let entry = self.enter(actor, now);
+        let entry = match self.actors.get_mut(actor) {
+            Some(entry) => entry,
+            None => self.enter(actor, now),
+        };
         (entry.sent, entry.unheard, entry.is_managed) = (entry.sent + 1, unheard, is_managed);
         Presence { actor: actor.clone(), is_sent: true, is_replay }
     }
@@ -139,6 +142,7 @@ impl Activity {
         }
     }
 
+    #[cold]
     fn enter(&mut self, actor: &ActorId, now: Millis) -> &mut Use {
         self.actors.entry(actor.clone()).or_insert(Use { first: now, ..Use::default() })
     }

@@ -29,7 +29,7 @@ pub enum Admission {
     Serve(Request),
 }
 
-/// A request that has just come from a client.
+/// A request that has just come from a client. `precedent` has to know of all that it goes by.
 pub struct Arrival<'a, P> {
     pub config: &'a Config,
     pub route: &'a RouteMetadata,
@@ -96,8 +96,7 @@ impl<'a, P: Pairs> Arrival<'a, P> {
         if config.actor_host_headers.values().any(|pattern| pattern.host(actor).is_none()) {
             return Err(Reason::InvalidActor);
         }
-        let is_over = |limit: Option<usize>, figure| limit.is_some_and(|limit| figure > limit);
-        if is_over(config.max_header_bytes, head.bytes) || is_over(config.max_headers, head.count) {
+        if has_too_many_headers(config, head) {
             return Err(Reason::HeadersTooLarge);
         }
         let ticket = head.ticket.and_then(Ticket::parse);
@@ -180,11 +179,16 @@ pub fn readmit(head: &RequestHead, now: Millis) -> Admission {
     })
 }
 
-fn body_bytes(head: &RequestHead) -> Option<u64> {
+pub fn has_too_many_headers(config: &Config, head: &RequestHead) -> bool {
+    let is_over = |limit: Option<usize>, figure| limit.is_some_and(|limit| figure > limit);
+    is_over(config.max_header_bytes, head.bytes) || is_over(config.max_headers, head.count)
+}
+
+pub fn body_bytes(head: &RequestHead) -> Option<u64> {
     head.content_length.or((!head.has_body).then_some(0))
 }
 
-fn can_be_replayed(head: &RequestHead, buffer_bytes: u64) -> bool {
+pub fn can_be_replayed(head: &RequestHead, buffer_bytes: u64) -> bool {
     // A gRPC call never states its length, and its first message is nearly always small.
     let fits = body_bytes(head).map_or(head.is_grpc, |bytes| bytes <= buffer_bytes);
     // The replay hop is HTTP/2, where every upgrade becomes a GET. And Envoy retries nothing once

@@ -2,6 +2,7 @@
 
 use std::{num::NonZeroUsize, sync::Arc};
 
+use foldhash::fast::RandomState;
 use lru::LruCache;
 use rouse_proto::{ActorId, Endpoint};
 
@@ -84,6 +85,7 @@ impl Target {
     }
 
     /// The same machine's. `address` stays, since it is what a replay tells the coordinator.
+    #[cold]
     pub fn at_port(&self, port: u16) -> Self {
         let mut other = self.clone();
         if let (Some(state), Some((ip, _))) =
@@ -142,14 +144,14 @@ struct Entry {
 }
 
 pub struct RouteCache {
-    entries: LruCache<Endpoint, Entry>,
+    entries: LruCache<Endpoint, Entry, RandomState>,
     capacity: NonZeroUsize,
 }
 
 impl RouteCache {
     pub fn new(capacity: NonZeroUsize) -> Self {
         // `LruCache::new` would allocate the whole table in every VM, also those with no traffic.
-        Self { entries: LruCache::unbounded(), capacity }
+        Self { entries: LruCache::unbounded_with_hasher(RandomState::default()), capacity }
     }
 
     pub fn get(&mut self, endpoint: &Endpoint, now: Millis) -> Option<Hit> {

@@ -96,6 +96,12 @@ impl Directory {
         Knowledge::Good { entry: entry.clone(), wants_check }
     }
 
+    /// Whether `find` would give that same entry, and want nothing done.
+    pub fn confirms(&mut self, question: &Question, entry: &Arc<Entry>, now: Millis) -> bool {
+        now < self.next_check
+            && matches!(self.find(question, now), Knowledge::Good { entry: found, .. } if Arc::ptr_eq(&found, entry))
+    }
+
     /// `None` if that is no answer.
     pub fn learn(
         &mut self,

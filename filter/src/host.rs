@@ -9,6 +9,10 @@ pub type MetricId = u32;
 /// Header names and values, or the keys and values of route metadata.
 pub trait Pairs {
     fn pairs(&self) -> impl Iterator<Item = (&[u8], &[u8])>;
+
+    fn is_empty(&self) -> bool {
+        self.pairs().next().is_none()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

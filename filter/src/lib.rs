@@ -1,5 +1,8 @@
 //! The Envoy filter. `worker` does everything through the `Host` trait, `wasm` and `native` are that
 //! trait in Envoy, and every other module is a decision made from plain data.
+//!
+//! A cached request's cost follows the amount of code that it touches, since Envoy alone fills the
+//! processor's caches. `#[cold]` and `#[inline(never)]` keep that path short and in one piece.
 
 // A panic strands every request that is paused on its worker.
 #![cfg_attr(
@@ -21,6 +24,7 @@ pub mod obstacles;
 pub mod page;
 pub mod passive;
 pub mod path;
+pub mod precedent;
 pub mod refusal;
 pub mod request;
 pub mod route_metadata;

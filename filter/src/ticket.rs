@@ -19,9 +19,9 @@ pub struct Ticket(Request);
 impl Ticket {
     pub fn write(request: &Request, address: &str) -> String {
         let mut text = String::with_capacity(96);
-        text.push_str(request.actor.as_str());
-        text.extend(request.port.iter().flat_map(|port| [":", port.as_str()]));
-        text.extend([" ", address]);
+        push(&mut text, "", request.actor.as_str());
+        request.port.iter().for_each(|port| push(&mut text, ":", port.as_str()));
+        push(&mut text, " ", address);
         let numbers = [
             request.arrived,
             request.deadline - request.arrived,
@@ -30,7 +30,7 @@ impl Ticket {
             request.waited.into(),
         ];
         for number in numbers.into_iter().chain(request.grpc_deadline) {
-            text.extend([" ", itoa::Buffer::new().format(number)]);
+            push_number(&mut text, " ", number);
         }
         for (mark, number) in [
             (RETURNS, request.returns.into()),
@@ -38,7 +38,7 @@ impl Ticket {
             (ASLEEP, request.asleep_status.unwrap_or(0)),
         ] {
             if number > 0 {
-                text.extend([mark, itoa::Buffer::new().format(number)]);
+                push_number(&mut text, mark, number.into());
             }
         }
         text
@@ -81,4 +81,15 @@ impl Ticket {
         let sent = self.0;
         Request { replays: sent.replays.saturating_add(1), arrived: sent.arrived.min(now), ..sent }
     }
+}
+
+#[inline(never)]
+fn push(text: &mut String, mark: &str, field: &str) {
+    text.push_str(mark);
+    text.push_str(field);
+}
+
+#[inline(never)]
+fn push_number(text: &mut String, mark: &str, number: u64) {
+    push(text, mark, itoa::Buffer::new().format(number));
 }

@@ -1,4 +1,4 @@
-//! The byte formats of Envoy's Wasm host. The native host keeps its copies of maps in the same one.
+//! The byte formats of Envoy's Wasm host.
 
 use prost::Message;
 
@@ -77,16 +77,9 @@ pub fn filter_state(path: &str, value: String) -> Vec<u8> {
 
 /// The inverse of [`pairs`].
 pub fn serialize_pairs(pairs: &[(impl AsRef<[u8]>, impl AsRef<[u8]>)]) -> Vec<u8> {
-    serialize_texts(pairs.iter().flat_map(|(key, value)| [key.as_ref(), value.as_ref()]))
-}
-
-/// Keys and values in turn.
-pub fn serialize_texts<'a>(texts: impl Iterator<Item = &'a [u8]> + Clone) -> Vec<u8> {
-    let (count, size) =
-        texts.clone().fold((0, 4), |(n, size), text| (n + 1, size + text.len() + 5));
-    let mut bytes = Vec::with_capacity(size);
-    bytes.extend_from_slice(&u32::to_le_bytes(count / 2));
-    texts.clone().for_each(|text| bytes.extend_from_slice(&(text.len() as u32).to_le_bytes()));
+    let texts = pairs.iter().flat_map(|(key, value)| [key.as_ref(), value.as_ref()]);
+    let mut bytes = (pairs.len() as u32).to_le_bytes().to_vec();
+    bytes.extend(texts.clone().flat_map(|text| (text.len() as u32).to_le_bytes()));
     for text in texts {
         bytes.extend_from_slice(text);
         bytes.push(0);

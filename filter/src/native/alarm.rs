@@ -16,6 +16,8 @@ use crate::{
 };
 
 const TICK: Duration = Duration::from_millis(10);
+/// While no request is held and no errand is due. The first of either may wait this long.
+const SLOW_TICK: Duration = Duration::from_millis(25);
 const NEVER: Millis = Millis::MAX;
 
 static ALARMS: Lock<Vec<Weak<Alarm>>> = Lock::new(Vec::new());
@@ -39,8 +41,10 @@ pub fn keep_watch() {
 }
 
 fn keep_ringing() {
+    let mut is_busy = true;
     loop {
-        thread::sleep(TICK);
+        thread::sleep(if is_busy { TICK } else { SLOW_TICK });
+        is_busy = false;
         let (mut has_work, now) = (IS_WANTED.swap(false, SeqCst), now());
         let (mut all, mut served) = (ALARMS.lock(), Vec::new());
         all.retain(|alarm| alarm.strong_count() > 0);
@@ -49,12 +53,15 @@ fn keep_ringing() {
             let shared = alarm.shared.as_ref().map(Arc::as_ptr);
             if shared.is_none_or(|shared| !served.contains(&shared)) {
                 served.extend(shared);
-                has_work |= alarm.check(now);
+                let due = alarm.check(now);
+                has_work |= due != NEVER;
+                is_busy |= due <= now || alarm.due.load(SeqCst) != NEVER;
             }
         }
         drop(all);
         if !has_work {
             thread::park();
+            is_busy = true;
         }
     }
 }
@@ -89,8 +96,8 @@ impl Alarm {
         self.bell.lock().iter_mut().for_each(|(_, has_rung)| *has_rung = false);
     }
 
-    /// Whether it has work, now or later.
-    fn check(&self, now: Millis) -> bool {
+    /// When it next has work.
+    fn check(&self, now: Millis) -> Millis {
         let errand = self.shared.as_ref().and_then(|shared| shared.lock().next_errand());
         let due = self.due.load(SeqCst).min(errand.unwrap_or(NEVER));
         if due <= now
@@ -99,6 +106,6 @@ impl Alarm {
             *has_rung = true;
             scheduler.ring();
         }
-        due != NEVER
+        due
     }
 }

@@ -19,6 +19,7 @@ use super::{
     alarm,
     plugin::{Metric, Plugin},
     station::Stream,
+    texts::Texts,
 };
 use crate::{
     Millis,
@@ -28,7 +29,7 @@ use crate::{
     hold::format_grpc_timeout,
     host::{BodyProgress, Call, CallId, Cluster, Host, MetricId, StreamId},
     refusal::Refusal,
-    wire::{CONNECT_FAILURE_FLAG, Serialized},
+    wire::CONNECT_FAILURE_FLAG,
 };
 
 /// The value of the filter's one gauge, which Envoy does not let a module read.
@@ -99,7 +100,7 @@ impl NativeHost {
 }
 
 impl Host for Rc<NativeHost> {
-    type Pairs = Serialized;
+    type Pairs = Texts;
 
     fn now(&self) -> Millis {
         alarm::now()
@@ -158,7 +159,11 @@ impl Host for Rc<NativeHost> {
         let body = [&[0], &size[..], call.message].concat();
         let callout = Callout { cluster, headers: &headers, body: &body, timeout: call.timeout };
         let number = match call.request {
-            Some(id) => self.stream(id)?.envoy.call(&callout)?,
+            Some(id) => {
+                let stream = self.stream(id)?;
+                stream.has_called.set(true);
+                stream.envoy.call(&callout)?
+            }
             None => self.plugin.upgrade()?.envoy.call(&callout)?,
         };
         self.last_call.set(self.last_call.get().wrapping_add(1));
@@ -173,17 +178,17 @@ impl Host for Rc<NativeHost> {
         self.stream(stream).map(|stream| self.current.replace(Some(stream))).is_some()
     }
 
-    fn request_headers(&self) -> Serialized {
-        Serialized(self.ask(|envoy| envoy.headers(Headers::Request)))
+    fn request_headers(&self) -> Texts {
+        self.ask(|envoy| envoy.headers(Headers::Request))
     }
 
-    fn route_metadata(&self) -> Serialized {
-        Serialized(self.ask(|envoy| envoy.route_metadata("rouse")))
+    fn route_metadata(&self) -> Texts {
+        self.ask(|envoy| envoy.route_metadata("rouse"))
     }
 
     /// `Plugin::new` refuses a config that asks for it.
-    fn virtual_host_metadata(&self) -> Serialized {
-        Serialized(Vec::new())
+    fn virtual_host_metadata(&self) -> Texts {
+        Texts::default()
     }
 
     fn leads_to_a_cluster(&self) -> bool {
@@ -203,6 +208,7 @@ impl Host for Rc<NativeHost> {
         self.change_request_header(name, None);
     }
 
+    #[inline(never)]
     fn set_state(&self, name: &str, value: &str) {
         self.ask(|envoy| envoy.set_text_state(&["wasm.", name].concat(), value));
     }
@@ -220,8 +226,8 @@ impl Host for Rc<NativeHost> {
         self.put_off(Act::Refuse(refusal.clone(), details.into()));
     }
 
-    fn response_headers(&self) -> Serialized {
-        Serialized(self.ask(|envoy| envoy.headers(Headers::Response)))
+    fn response_headers(&self) -> Texts {
+        self.ask(|envoy| envoy.headers(Headers::Response))
     }
 
     fn set_response_header(&self, name: &str, value: &str) {

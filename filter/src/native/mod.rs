@@ -6,3 +6,4 @@ mod alarm;
 mod host;
 mod plugin;
 mod station;
+mod texts;

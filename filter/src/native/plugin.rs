@@ -27,8 +27,10 @@ pub struct Metric {
     pub is_gauge: bool,
 }
 
+type Stations = Vec<(Weak<Plugin>, Rc<Station>)>;
+
 thread_local! {
-    static STATIONS: RefCell<Vec<(Weak<Plugin>, Rc<Station>)>> = RefCell::default();
+    static STATIONS: RefCell<Stations> = const { RefCell::new(Vec::new()) };
 }
 
 impl Plugin {
@@ -52,12 +54,15 @@ impl Plugin {
     pub fn station(self: &Arc<Self>) -> Option<Rc<Station>> {
         STATIONS.with_borrow_mut(|all| {
             let known = all.iter().find(|(plugin, _)| plugin.as_ptr() == Arc::as_ptr(self));
-            known.map(|(_, station)| station.clone()).or_else(|| {
-                all.retain(|(plugin, _)| plugin.strong_count() > 0);
-                let station = Rc::new(Station::new(self, Config::parse(&self.json).ok()?));
-                all.push((Arc::downgrade(self), station.clone()));
-                Some(station)
-            })
+            known.map(|(_, station)| station.clone()).or_else(|| self.add_station(all))
         })
+    }
+
+    #[cold]
+    fn add_station(self: &Arc<Self>, all: &mut Stations) -> Option<Rc<Station>> {
+        all.retain(|(plugin, _)| plugin.strong_count() > 0);
+        let station = Rc::new(Station::new(self, Config::parse(&self.json).ok()?));
+        all.push((Arc::downgrade(self), station.clone()));
+        Some(station)
     }
 }

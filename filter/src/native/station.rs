@@ -1,7 +1,7 @@
 //! Passes Envoy's hooks on one thread to its worker, and then carries out what that has decided.
 
 use std::{
-    cell::{Cell, RefCell},
+    cell::{Cell, RefCell, RefMut},
     rc::Rc,
     sync::Arc,
 };
@@ -32,6 +32,7 @@ pub struct Stream {
     pub envoy: Filter,
     pub is_paused: Cell<bool>,
     pub has_whole_body: Cell<bool>,
+    pub has_called: Cell<bool>,
     station: Rc<Station>,
 }
 
@@ -45,8 +46,9 @@ impl Station {
     pub fn open(self: Rc<Self>, envoy: Filter) -> Rc<Stream> {
         let mut streams = self.host.streams.borrow_mut();
         let id = streams.vacant_key() as StreamId;
-        let (is_paused, has_whole_body, station) = (false.into(), false.into(), self.clone());
-        let stream = Rc::new(Stream { id, envoy, is_paused, has_whole_body, station });
+        let [is_paused, has_whole_body, has_called] = Default::default();
+        let station = self.clone();
+        let stream = Rc::new(Stream { id, envoy, is_paused, has_whole_body, has_called, station });
         streams.insert(stream.clone());
         stream
     }
@@ -72,6 +74,12 @@ impl Station {
         let mut worker = self.worker.try_borrow_mut().ok()?;
         self.host.current.replace(stream.cloned());
         let result = job(&mut worker);
+        self.settle(worker);
+        Some(result)
+    }
+
+    #[inline(never)]
+    fn settle(&self, mut worker: RefMut<Worker<Rc<NativeHost>>>) {
         // Metrics are reached through a request, and there may be none later.
         worker.flush_counts();
         self.host.current.take();
@@ -79,17 +87,27 @@ impl Station {
         drop(worker);
 
         self.timers.set(next.map(|(due, _)| due));
-        if let (Some((_, id)), None) = (next, self.ringer.get())
-            && let Some(ringer) = self
-                .host
-                .stream(id)
-                .or_else(|| self.host.streams.borrow().iter().next().map(|(_, any)| any.clone()))
-        {
+        if let (Some((_, id)), None) = (next, self.ringer.get()) {
+            self.choose_ringer(id);
+        }
+        alarm::keep_watch();
+        if !self.host.put_off.borrow().is_empty() {
+            self.carry_out();
+        }
+    }
+
+    #[cold]
+    fn choose_ringer(&self, preferred: StreamId) {
+        let any = || self.host.streams.borrow().iter().next().map(|(_, any)| any.clone());
+        if let Some(ringer) = self.host.stream(preferred).or_else(any) {
             self.timers.attach(ringer.envoy.scheduler());
             self.ringer.set(Some(ringer.id));
         }
-        alarm::keep_watch();
-        // Envoy carries these out at once, and calls further hooks meanwhile.
+    }
+
+    /// Envoy carries these out at once, and calls further hooks meanwhile.
+    #[cold]
+    fn carry_out(&self) {
         for (stream, act) in self.host.put_off.take() {
             stream.is_paused.set(!matches!(act, Act::Resume));
             match act {
@@ -97,7 +115,6 @@ impl Station {
                 Act::Refuse(refusal, details) => stream.envoy.refuse(&refusal, &details),
             }
         }
-        Some(result)
     }
 }
 
@@ -115,6 +132,9 @@ impl Stream {
     }
 
     pub fn on_response_headers(self: &Rc<Self>) -> Flow {
+        if !self.station.worker.try_borrow().is_ok_and(|worker| worker.is_watching(self.id)) {
+            return Flow::Continue;
+        }
         let job = |worker: &mut Worker<_>| worker.on_response_headers(self.id);
         self.station.work(Some(self), job).unwrap_or(Flow::Continue)
     }
@@ -143,13 +163,21 @@ impl Stream {
             timers.attach(None);
             ringer.set(None);
         }
-        // Envoy cancels them without a word.
-        let own = (Some(self.id), 0)..=(Some(self.id), u64::MAX);
-        let calls: Vec<_> = host.calls.borrow_mut().extract_if(own, |_, _| true).collect();
         self.station.work(Some(self), |worker| {
             worker.on_stream_end(self.id);
-            calls.into_iter().for_each(|(_, call)| worker.on_answer(call, None));
+            if self.has_called.get() {
+                self.fail_calls(worker);
+            }
         });
+    }
+
+    /// Envoy cancels them without a word.
+    #[cold]
+    fn fail_calls(&self, worker: &mut Worker<Rc<NativeHost>>) {
+        let own = (Some(self.id), 0)..=(Some(self.id), u64::MAX);
+        let calls = &self.station.host.calls;
+        let calls: Vec<_> = calls.borrow_mut().extract_if(own, |_, _| true).collect();
+        calls.into_iter().for_each(|(_, call)| worker.on_answer(call, None));
     }
 }
 

@@ -27,7 +27,7 @@ impl Pairs for Headers {
     }
 }
 
-fn headers(pairs: &[(&str, &str)]) -> Headers {
+pub fn headers(pairs: &[(&str, &str)]) -> Headers {
     pairs.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect()
 }
 
@@ -59,6 +59,7 @@ pub struct Record {
     pub now: Millis,
     pub is_ticking: bool,
     pub streams: BTreeMap<StreamId, Stream>,
+    pub route_metadata: Headers,
     pub calls: Vec<SentCall>,
     /// Those that are not yet answered.
     pub reports: Vec<(CallId, Vec<String>)>,
@@ -154,7 +155,7 @@ impl Host for Mock {
     }
 
     fn route_metadata(&self) -> Headers {
-        Headers::new()
+        self.0.borrow().route_metadata.clone()
     }
 
     fn virtual_host_metadata(&self) -> Headers {

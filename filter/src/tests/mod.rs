@@ -9,6 +9,7 @@ mod directory;
 mod formats;
 mod mock;
 mod ports_and_paths;
+mod precedent;
 mod wait;
 mod worker;
 

@@ -10,6 +10,7 @@ use crate::{
 };
 
 impl<H: Host> Worker<H> {
+    #[cold]
     pub(super) fn refuse(
         &mut self,
         reason: Reason,

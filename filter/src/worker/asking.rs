@@ -97,6 +97,7 @@ impl<H: Host> Worker<H> {
 }
 
 /// What to hold a request as, until the directory has answered.
+#[cold]
 pub(super) fn inquire<P: Pairs>(
     arrival: &Arrival<P>,
     naming: Naming,

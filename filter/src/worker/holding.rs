@@ -31,6 +31,7 @@ pub(super) enum Occasion<'a> {
 }
 
 impl<H: Host> Worker<H> {
+    #[cold]
     pub(super) fn hold(
         &mut self,
         stream: StreamId,

@@ -1,6 +1,7 @@
 //! The filter for one configuration on one of Envoy's threads. `Worker` is in `state`, and each
 //! other file adds one of its jobs.
 
+mod admitting;
 mod answering;
 mod asking;
 mod counters;

@@ -18,6 +18,7 @@ use crate::{
 const REPORT_TIMEOUT: Millis = 2500;
 
 impl<H: Host> Worker<H> {
+    #[cold]
     pub(super) fn note_replay(&mut self, stream: StreamId, request: &Request, now: Millis) {
         if request.mode != Mode::NoWake {
             let presence = self.shared.lock().activity.begin_replay(&request.actor, now);

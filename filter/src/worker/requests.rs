@@ -6,19 +6,18 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use rouse_proto::Reason;
 
 use super::{
-    asking::{Inquiry, Verdict, inquire},
+    asking::Inquiry,
     counters::Count,
     state::{Sent, Worker},
 };
 use crate::{
     Millis,
-    admit::{Admission, Arrival, form, readmit},
+    admit::{Admission, form},
     config::Routing,
     directory::Entry,
     headers::{self, RequestHead, ResponseHead},
     host::{Host, Pairs, StreamId},
     request::Request,
-    route_metadata::RouteMetadata,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,10 +53,34 @@ impl<H: Host> Worker<H> {
         let mut head = RequestHead::read(headers.pairs(), self.config.actor_header.as_deref());
         head.has_body = !start.is_whole && !head.is_upgrade;
 
-        let served = match self.admit(&head, &headers, start, &mut entry) {
-            (Admission::Serve(request), None) => self.serve(stream, &head, &headers, request, now),
+        let metadata = self.metadata();
+        let served = match self.follow_precedent(&head, &metadata, start.time, &mut entry) {
+            Some(request) => self.serve(stream, &head, &headers, request, now),
+            None => {
+                let admission = self.admit(&head, &headers, &metadata, start, &mut entry);
+                self.act_on(admission, stream, &head, &headers, now)
+            }
+        };
+        served.unwrap_or_else(|reason| {
+            let form = form(&self.config, &head, entry.and_then(|entry| entry.waiting_page));
+            self.refuse(reason, form, None, None);
+            Flow::Pause
+        })
+    }
+
+    #[cold]
+    fn act_on(
+        &mut self,
+        admission: (Admission, Option<Inquiry>),
+        stream: StreamId,
+        head: &RequestHead,
+        headers: &H::Pairs,
+        now: Millis,
+    ) -> Result<Flow, Reason> {
+        match admission {
+            (Admission::Serve(request), None) => self.serve(stream, head, headers, request, now),
             (Admission::Serve(request), inquiry) => {
-                self.hold(stream, &head, &headers, request, inquiry, now);
+                self.hold(stream, head, headers, request, inquiry, now);
                 Ok(Flow::Pause)
             }
             (Admission::Refuse(reason), _) => Err(reason),
@@ -69,57 +92,6 @@ impl<H: Host> Worker<H> {
                 self.count(Count::Passed);
                 Ok(Flow::Continue)
             }
-        };
-        served.unwrap_or_else(|reason| {
-            let form = form(&self.config, &head, entry.and_then(|entry| entry.waiting_page));
-            self.refuse(reason, form, None, None);
-            Flow::Pause
-        })
-    }
-
-    fn admit(
-        &mut self,
-        head: &RequestHead,
-        headers: &H::Pairs,
-        start: Start,
-        entry: &mut Option<Arc<Entry>>,
-    ) -> (Admission, Option<Inquiry>) {
-        if self.config.is_internal() {
-            return (readmit(head, start.time), None);
-        }
-        let inherited =
-            self.config.virtual_host_metadata.then(|| self.host.virtual_host_metadata());
-        let own = self.host.route_metadata();
-        let route =
-            match RouteMetadata::read(inherited.iter().flat_map(Pairs::pairs).chain(own.pairs())) {
-                Ok(route) if route.enabled => route,
-                Ok(_) => return (Admission::Pass, None),
-                Err(bad) => {
-                    self.warn(|_| format!("bad rouse route metadata: {}", bad.message));
-                    return (Admission::Refuse(bad.reason), None);
-                }
-            };
-        let config = self.config.clone();
-        let arrival = Arrival { config: &config, route: &route, head, headers, time: start.time };
-        let naming = match arrival.name() {
-            Ok(naming) => naming,
-            Err(reason) => return (Admission::Refuse(reason), None),
-        };
-        if !config.directory {
-            return (
-                arrival.admit(
-                    &naming,
-                    &Entry { actor: naming.question.actor.clone(), ..Entry::default() },
-                ),
-                None,
-            );
-        }
-        match entry
-            .take()
-            .map_or_else(|| self.consult(&naming.question, start.time), Verdict::Known)
-        {
-            Verdict::Known(known) => (arrival.admit(&naming, entry.insert(known)), None),
-            Verdict::Ask(kept) => inquire(&arrival, naming, kept, start),
         }
     }
 
@@ -131,13 +103,8 @@ impl<H: Host> Worker<H> {
         request: Request,
         now: Millis,
     ) -> Result<Flow, Reason> {
-        for name in &head.rouse_headers {
-            self.host.remove_request_header(name);
-        }
-        // A WebSocket over HTTP/2 has no key, and an HTTP/1 server needs one.
-        if head.is_websocket && !head.has_websocket_key {
-            let key = BASE64_STANDARD.encode(self.rng.u128(..).to_le_bytes());
-            self.host.set_request_header(headers::WEBSOCKET_KEY, &key);
+        if !head.rouse_headers.is_empty() || head.is_websocket {
+            self.mend_headers(head);
         }
         if self.config.log_actor {
             self.host.set_state("rouse.actor", request.actor.as_str());
@@ -166,9 +133,31 @@ impl<H: Host> Worker<H> {
         Ok(Flow::Continue)
     }
 
+    #[cold]
+    fn mend_headers(&mut self, head: &RequestHead) {
+        for name in &head.rouse_headers {
+            self.host.remove_request_header(name);
+        }
+        // A WebSocket over HTTP/2 has no key, and an HTTP/1 server needs one.
+        if head.is_websocket && !head.has_websocket_key {
+            let key = BASE64_STANDARD.encode(self.rng.u128(..).to_le_bytes());
+            self.host.set_request_header(headers::WEBSOCKET_KEY, &key);
+        }
+    }
+
     pub fn on_response_headers(&mut self, stream: StreamId) -> Flow {
+        if self.is_watching(stream) { self.check_response(stream) } else { Flow::Continue }
+    }
+
+    /// Whether its response has to be seen.
+    pub fn is_watching(&self, stream: StreamId) -> bool {
+        self.sent.contains_key(&stream) || self.held.contains_key(&stream)
+    }
+
+    #[cold]
+    fn check_response(&mut self, stream: StreamId) -> Flow {
         let Some(Sent { endpoint, form, time_held, cost }) = self.sent.remove(&stream) else {
-            // If it is still held, Envoy has answered by itself, after a timeout or a bad frame.
+            // It is still held, so Envoy has answered by itself, after a timeout or a bad frame.
             self.abandon(stream);
             return Flow::Continue;
         };
@@ -198,6 +187,13 @@ impl<H: Host> Worker<H> {
 
     pub fn on_stream_end(&mut self, stream: StreamId) {
         self.note_end(stream);
+        if self.is_watching(stream) {
+            self.stop_watching(stream);
+        }
+    }
+
+    #[cold]
+    fn stop_watching(&mut self, stream: StreamId) {
         self.abandon(stream);
         if let Some(Sent { endpoint, cost, .. }) = self.sent.remove(&stream) {
             self.refund(&endpoint.actor, cost);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use rouse_proto::{
-    Endpoint, PortName, Reason,
+    ActorId, Endpoint, PortName, Reason,
     v1::{Mode, WakeRequest},
 };
 
@@ -37,16 +37,7 @@ impl<H: Host> Worker<H> {
         let hit = request.replayable.then(|| cache.get(&endpoint, now))??;
         // From the tick, since a call made for this request would end with it.
         if hit.wants_refresh && shared.refreshes.len() < LONGEST_REFRESH_QUEUE {
-            let (mode, host) = (Mode::NoWake.into(), head.own_host());
-            let message = WakeRequest {
-                actor: request.actor.to_string(),
-                port: request.port.as_ref().map(PortName::to_string).unwrap_or_default(),
-                mode,
-                host,
-                reports_use: true,
-                ..WakeRequest::default()
-            };
-            shared.refreshes.push_back((endpoint, message));
+            shared.refreshes.push_back((endpoint, refresh(request, head)));
             self.counters.add(Count::Refresh);
         }
         Some(hit.target)
@@ -94,12 +85,8 @@ impl<H: Host> Worker<H> {
         now: Millis,
     ) -> Result<(), Reason> {
         self.note_sent(stream, request, target, now);
-        for (name, pattern) in &self.config.actor_host_headers {
-            let host = pattern.host(&request.actor).ok_or(Reason::InvalidActor)?;
-            self.host.set_request_header(name, &host);
-        }
-        for name in &self.config.actor_id_headers {
-            self.host.set_request_header(name, request.actor.as_str());
+        if !self.config.actor_host_headers.is_empty() || !self.config.actor_id_headers.is_empty() {
+            self.name_in_headers(&request.actor)?;
         }
         if self.config.routing == Routing::Existing {
             return Ok(());
@@ -115,5 +102,28 @@ impl<H: Host> Worker<H> {
             return Err(Reason::StaleRoute);
         }
         Ok(())
+    }
+
+    #[inline(never)]
+    fn name_in_headers(&self, actor: &ActorId) -> Result<(), Reason> {
+        for (name, pattern) in &self.config.actor_host_headers {
+            self.host.set_request_header(name, &pattern.host(actor).ok_or(Reason::InvalidActor)?);
+        }
+        for name in &self.config.actor_id_headers {
+            self.host.set_request_header(name, actor.as_str());
+        }
+        Ok(())
+    }
+}
+
+#[cold]
+fn refresh(request: &Request, head: &RequestHead) -> WakeRequest {
+    WakeRequest {
+        actor: request.actor.to_string(),
+        port: request.port.as_ref().map(PortName::to_string).unwrap_or_default(),
+        mode: Mode::NoWake.into(),
+        host: head.own_host(),
+        reports_use: true,
+        ..WakeRequest::default()
     }
 }

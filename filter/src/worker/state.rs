@@ -6,6 +6,7 @@ use std::{
     sync::Arc,
 };
 
+use foldhash::HashMap;
 use rouse_proto::{ActorId, Endpoint};
 
 use super::{
@@ -20,6 +21,7 @@ use crate::{
     directory::Question,
     host::{Call, CallId, Cluster, Host, MetricId, StreamId},
     obstacles::Obstacles,
+    precedent::Precedents,
     refusal::Form,
     wait::Wait,
 };
@@ -34,12 +36,13 @@ pub struct Worker<H> {
     /// Most cached requests are in neither of these two.
     pub(super) held: BTreeMap<StreamId, Box<Held>>,
     pub(super) sent: BTreeMap<StreamId, Sent>,
-    pub(super) present: BTreeMap<StreamId, Presence>,
+    pub(super) present: HashMap<StreamId, Presence>,
     pub(super) calls: BTreeMap<CallId, Caller>,
     /// Held requests, by the time when each next calls again, asks for its obstacle, or is weighed.
     pub(super) retries: Timers,
     pub(super) peeks: Timers,
     pub(super) weighings: Timers,
+    pub(super) precedents: Precedents,
     pub(super) obstacles: Obstacles,
     pub(super) counters: Counters,
     pub(super) held_bytes: Option<MetricId>,
@@ -87,11 +90,12 @@ impl<H: Host> Worker<H> {
             rng: fastrand::Rng::with_seed(host.random_seed()),
             held: BTreeMap::new(),
             sent: BTreeMap::new(),
-            present: BTreeMap::new(),
+            present: HashMap::default(),
             calls: BTreeMap::new(),
             retries: Timers::new(),
             peeks: Timers::new(),
             weighings: Timers::new(),
+            precedents: Precedents::default(),
             obstacles: Obstacles::default(),
             counters: Counters::define(&host),
             held_bytes: host.define_gauge("rouse.filter.held_body_bytes"),
@@ -114,6 +118,7 @@ impl<H: Host> Worker<H> {
         }
     }
 
+    #[cold]
     pub(super) fn warn(&mut self, message: impl FnOnce(&Config) -> String) {
         let now = self.host.now();
         if now >= self.next_warning {

@@ -9,14 +9,8 @@ use std::{
     thread::{self, ThreadId},
 };
 
-use smallvec::{SmallVec, smallvec};
-
-use super::Buffer;
-use crate::{
-    Millis,
-    refusal::Refusal,
-    wire::{serialize_pairs, serialize_texts},
-};
+use super::{Buffer, items};
+use crate::{Millis, native::texts::Texts, refusal::Refusal};
 
 #[repr(transparent)]
 #[derive(Clone, Copy)]
@@ -198,14 +192,19 @@ impl Filter {
     }
 
     /// A copy, since the worker changes them while it reads them.
-    pub fn headers(&self, which: Headers) -> Vec<u8> {
+    pub fn headers(&self, which: Headers) -> Texts {
+        let mut texts = Texts::for_headers();
         self.with(|live| {
-            let mut all: SmallVec<[Pair; 32]> =
-                smallvec![[Buffer::NULL; 2]; http_get_headers_size(live, which)];
-            // SAFETY: there is room for each.
-            unsafe { http_get_headers(live, which, all.as_mut_ptr()) };
-            serialize_texts(all.as_flattened().iter().map(AsRef::as_ref))
-        })
+            let count = http_get_headers_size(live, which);
+            let mut all = Vec::<Pair>::with_capacity(count);
+            // SAFETY: there is room for each, and Envoy fills them all or says that it has not.
+            let all = unsafe {
+                let is_filled = http_get_headers(live, which, all.as_mut_ptr());
+                items(all.as_ptr(), if is_filled { count } else { 0 })
+            };
+            all.as_flattened().iter().for_each(|text| texts.push(text.as_ref()));
+        });
+        texts
     }
 
     /// `None` removes it.
@@ -214,27 +213,12 @@ impl Filter {
         self.with(|live| http_set_header(live, which, Buffer::of(name), value));
     }
 
-    /// A value that is neither text nor a boolean is left empty.
-    pub fn route_metadata(&self, namespace: &str) -> Vec<u8> {
-        let (Some(live), space) = (self.0.get(), Buffer::of(namespace)) else { return Vec::new() };
-        let mut keys =
-            vec![Buffer::NULL; http_get_metadata_keys_count(live, ROUTE_METADATA, space)];
-        // SAFETY: there is room for each.
-        if keys.is_empty()
-            || !unsafe { http_get_metadata_keys(live, ROUTE_METADATA, space, keys.as_mut_ptr()) }
-        {
-            return Vec::new();
-        }
-        let with_value = |key| {
-            let (mut text, mut is_true) = (Buffer::NULL, false);
-            if !http_get_metadata_string(live, ROUTE_METADATA, space, key, &mut text)
-                && http_get_metadata_bool(live, ROUTE_METADATA, space, key, &mut is_true)
-            {
-                text = Buffer::of(if is_true { &[1] } else { &[0] });
-            }
-            (key, text)
-        };
-        serialize_pairs(&keys.into_iter().map(with_value).collect::<Vec<_>>())
+    pub fn route_metadata(&self, namespace: &str) -> Texts {
+        let space = Buffer::of(namespace);
+        self.with(|live| match http_get_metadata_keys_count(live, ROUTE_METADATA, space) {
+            0 => Texts::default(),
+            count => copy_metadata(live, space, count),
+        })
     }
 
     pub fn has_cluster(&self) -> bool {
@@ -286,4 +270,25 @@ impl Filter {
             );
         });
     }
+}
+
+/// A value that is neither text nor a boolean is left empty.
+#[cold]
+fn copy_metadata(live: Live, space: Buffer, count: usize) -> Texts {
+    let (mut texts, mut keys) = (Texts::default(), vec![Buffer::NULL; count]);
+    // SAFETY: there is room for each.
+    if !unsafe { http_get_metadata_keys(live, ROUTE_METADATA, space, keys.as_mut_ptr()) } {
+        return texts;
+    }
+    for key in keys {
+        let (mut text, mut is_true) = (Buffer::NULL, false);
+        if !http_get_metadata_string(live, ROUTE_METADATA, space, key, &mut text)
+            && http_get_metadata_bool(live, ROUTE_METADATA, space, key, &mut is_true)
+        {
+            text = Buffer::of(if is_true { &[1] } else { &[0] });
+        }
+        texts.push(key.as_ref());
+        texts.push(text.as_ref());
+    }
+    texts
 }

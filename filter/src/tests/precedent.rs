@@ -1,0 +1,135 @@
+use std::{cell::Cell, sync::Arc};
+
+use prost::Message;
+use rouse_proto::v1::{PassiveRule, ResolveResponse};
+
+use super::{mock::Envoy, *};
+use crate::{host::Pairs, precedent::Precedents};
+
+/// Each changes the admission under some config below.
+const HEADERS: [(&str, &str); 20] = [
+    (":authority", "A.demo.localhost:1"),
+    (":authority", "b.demo.localhost"),
+    (":method", "POST"),
+    (":method", "CONNECT"),
+    (":path", "/health"),
+    (":path", "/to/demo/c"),
+    ("accept", "text/html"),
+    ("sec-fetch-mode", "navigate"),
+    ("content-type", "application/grpc"),
+    ("content-length", "5"),
+    ("content-length", "2000000"),
+    ("expect", "100-continue"),
+    ("upgrade", "websocket"),
+    ("grpc-timeout", "1S"),
+    ("user-agent", "a bot"),
+    ("x-actor", "demo/d"),
+    ("x-rouse-hold-ms", "0"),
+    ("x-rouse-hold-ms", "junk"),
+    ("x-rouse-wait", "1"),
+    ("x-rouse-replay", "demo/a 10.0.0.1:80 5 5 0 0 0"),
+];
+
+fn configs() -> impl Strategy<Value = Value> {
+    let keys = vec![
+        ("replay", json!({"listener": "outer"})),
+        ("actor_header", json!("x-actor")),
+        ("path_pattern", json!("/to/{space}/{name}")),
+        ("no_wake_paths", json!(["/health"])),
+        ("waiting_page", json!(true)),
+        ("max_headers", json!(3)),
+        ("max_header_bytes", json!(60)),
+        ("hold", json!("3s")),
+    ];
+    prop::sample::subsequence(keys, 0..3).prop_map(Value::from_iter)
+}
+
+fn entries() -> impl Strategy<Value = Option<ResolveResponse>> {
+    let plain = ResolveResponse { actor: "demo/e".into(), ..ResolveResponse::default() };
+    let bots = PassiveRule { header: "user-agent".into(), ..PassiveRule::default() };
+    prop::option::of(prop::sample::select(vec![
+        ResolveResponse { hold_ms: Some(7000), ..plain.clone() },
+        ResolveResponse { waiting_page: Some(true), ..plain.clone() },
+        ResolveResponse { wakes_only_on_navigation: true, ..plain.clone() },
+        ResolveResponse { passive: vec![bots], ..plain },
+    ]))
+}
+
+#[case]
+fn following_a_precedent_gives_what_admission_would() {
+    let followed = Cell::new(0);
+    for_all((configs(), entries()), |(keys, answer)| {
+        let config = parse_config(keys).unwrap();
+        let entry = answer.map(|answer| Arc::new(Entry::from(answer)));
+        // Each request is tried both as the precedent for a plain one, and after a plain one.
+        let plain = ("x-other", "1");
+        for pair in HEADERS.iter().flat_map(|other| [[plain, *other], [*other, plain]]) {
+            let mut precedents = Precedents::default();
+            for (header, time) in pair.into_iter().zip([NOW, NOW + 70]) {
+                let headers = &mock::headers(&[HOST, (":method", "GET"), (":path", "/"), header]);
+                let mut head = RequestHead::read(headers.pairs(), config.actor_header.as_deref());
+                head.has_body = head.method == b"POST" || head.content_length.is_some();
+                let route = &RouteMetadata::default();
+                let arrival = Arrival { config: &config, route, head: &head, headers, time };
+                let naming = arrival.name().unwrap();
+                let named = Entry { actor: naming.question.actor.clone(), ..Entry::default() };
+                let admission = arrival.admit(&naming, entry.as_deref().unwrap_or(&named));
+                if let Some(precedent) = precedents.find(&config, &head) {
+                    assert_eq!(Admission::Serve(precedent.follow(&head, time)), admission);
+                    followed.set(followed.get() + 1);
+                }
+                if let Admission::Serve(request) = admission {
+                    let basis = entry.clone().map(|entry| (naming.question, entry));
+                    precedents.note(&config, &head, &request, basis);
+                }
+            }
+        }
+    });
+    assert!(followed.get() > 1000, "{followed:?}");
+}
+
+fn woken(envoy: &mut Envoy) -> String {
+    envoy.request(&[HOST]);
+    envoy.record().calls.pop().unwrap().message.actor
+}
+
+#[case]
+fn a_route_with_metadata_neither_follows_a_precedent_nor_sets_one() {
+    let mut envoy = Envoy::with(json!({}));
+    for (metadata, actor) in [(&[][..], "demo/a"), (&[("actor", "shop")], "shop")].repeat(2) {
+        envoy.record().route_metadata = mock::headers(metadata);
+        assert_eq!(woken(&mut envoy), actor);
+    }
+}
+
+#[case]
+fn a_precedent_ends_with_the_directorys_answer() {
+    let mut envoy = Envoy::with(json!({"directory": true}));
+    let answer = |envoy: &mut Envoy, version, actor: &str| {
+        let answer = ResolveResponse { version, actor: actor.into(), ..ResolveResponse::default() };
+        assert_eq!(envoy.answer_at(0, Some(answer.encode_to_vec())).method, "Resolve");
+    };
+    envoy.request(&[HOST]);
+    answer(&mut envoy, 1, "old");
+    envoy.record().calls.clear();
+    envoy.pass(400);
+    assert_eq!(woken(&mut envoy), "old");
+    envoy.pass(10);
+    answer(&mut envoy, 2, "new");
+    assert_eq!(woken(&mut envoy), "new");
+}
+
+#[case]
+fn the_precedents_have_a_bound() {
+    let (config, request) = (parse_config(json!({})).unwrap(), served(admit(json!({}), &[HOST])));
+    let mut precedents = Precedents::default();
+    let long = format!("a.demo.localhost:{}", "0".repeat(1000));
+    let hosts: Vec<_> = (0..30_000).map(|port| format!("a.demo.localhost:{port}")).collect();
+    fn head(host: &str) -> RequestHead<'_> {
+        RequestHead::read([(&b":authority"[..], host.as_bytes())].into_iter(), None)
+    }
+    hosts.iter().chain([&long]).for_each(|it| precedents.note(&config, &head(it), &request, None));
+    let kept = hosts.iter().filter(|host| precedents.find(&config, &head(host)).is_some()).count();
+    assert!((1..=14_000).contains(&kept), "{kept}");
+    assert!(precedents.find(&config, &head(&long)).is_none());
+}
