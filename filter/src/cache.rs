@@ -1,6 +1,9 @@
 //! Routes to running actors, each kept no longer than the backend promised.
 
-use std::{num::NonZeroUsize, sync::Arc};
+use std::{
+    num::NonZeroUsize,
+    sync::{Arc, Weak},
+};
 
 use foldhash::fast::RandomState;
 use lru::LruCache;
@@ -134,6 +137,28 @@ pub struct Hit {
     pub target: Arc<Target>,
     /// The caller should ask for this route again. One hit per `REFRESH_INTERVAL` says so.
     pub wants_refresh: bool,
+    /// Until then, another hit would give the same and want nothing.
+    settled_until: Millis,
+}
+
+impl Hit {
+    pub fn bookmark(&self) -> Bookmark {
+        Bookmark { target: Arc::downgrade(&self.target), until: self.settled_until }
+    }
+}
+
+/// Finds a cached route again with no search and no lock. Only the cache keeps a target for longer
+/// than a callback, so this ends when its route is removed or replaced.
+#[derive(Default)]
+pub struct Bookmark {
+    target: Weak<Target>,
+    until: Millis,
+}
+
+impl Bookmark {
+    pub fn target(&self, now: Millis) -> Option<Arc<Target>> {
+        self.target.upgrade().filter(|_| now < self.until)
+    }
 }
 
 struct Entry {
@@ -164,7 +189,8 @@ impl RouteCache {
         if wants_refresh {
             entry.refresh_from = now + REFRESH_INTERVAL;
         }
-        Some(Hit { target: entry.target.clone(), wants_refresh })
+        let settled_until = entry.refresh_from.min(entry.expires);
+        Some(Hit { target: entry.target.clone(), wants_refresh, settled_until })
     }
 
     /// Replaces the actor's route. One whose promise is over only removes the old one.

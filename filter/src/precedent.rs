@@ -8,6 +8,7 @@ use foldhash::HashMap;
 use crate::{
     Millis,
     admit::{body_bytes, can_be_replayed, form, has_too_many_headers},
+    cache::{Bookmark, Hit},
     config::Config,
     directory::{Entry, Question},
     headers::RequestHead,
@@ -26,6 +27,7 @@ pub struct Precedents(HashMap<Box<[u8]>, Precedent>);
 
 pub struct Precedent {
     request: Request,
+    pub route: Bookmark,
     /// It stands only while the directory gives this answer.
     pub basis: Option<Box<(Question, Arc<Entry>)>>,
 }
@@ -35,6 +37,14 @@ impl Precedents {
         let precedent = self.0.get(head.authority)?;
         let entry = precedent.basis.as_ref().map(|basis| &*basis.1);
         is_routine(config, head, entry).then_some(precedent)
+    }
+
+    pub fn note_route(&mut self, head: &RequestHead, request: &Request, hit: &Hit) {
+        if let Some(Precedent { request: last, route, .. }) = self.0.get_mut(head.authority)
+            && (&last.actor, &last.port) == (&request.actor, &request.port)
+        {
+            *route = hit.bookmark();
+        }
     }
 
     /// Keeps the request, unless something other than its host has shaped it.
@@ -56,7 +66,11 @@ impl Precedents {
             if self.0.len() >= MOST_HOSTS {
                 self.0.clear();
             }
-            let precedent = Precedent { request: request.clone(), basis: basis.map(Box::new) };
+            let precedent = Precedent {
+                request: request.clone(),
+                route: Bookmark::default(),
+                basis: basis.map(Box::new),
+            };
             self.0.insert(head.authority.into(), precedent);
         }
     }

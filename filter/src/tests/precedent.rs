@@ -1,7 +1,7 @@
 use std::{cell::Cell, sync::Arc};
 
 use prost::Message;
-use rouse_proto::v1::{PassiveRule, ResolveResponse};
+use rouse_proto::v1::{PassiveRule, ResolveResponse, Route, wake_response::Outcome};
 
 use super::{mock::Envoy, *};
 use crate::{host::Pairs, precedent::Precedents};
@@ -132,4 +132,20 @@ fn the_precedents_have_a_bound() {
     let kept = hosts.iter().filter(|host| precedents.find(&config, &head(host)).is_some()).count();
     assert!((1..=14_000).contains(&kept), "{kept}");
     assert!(precedents.find(&config, &head(&long)).is_none());
+}
+
+#[case]
+fn a_precedent_takes_no_other_actors_route_from_its_host() {
+    let mut envoy =
+        Envoy::with(json!({"actor_header": "x-actor", "replay": {"listener": "outer"}}));
+    let visits = [(&[HOST][..], "10.0.0.1:80"), (&[HOST, ("x-actor", "b")], "10.0.0.2:80")];
+    for (headers, address) in visits {
+        envoy.request(headers);
+        let route = Route { address: address.into(), valid_ms: 10_000, ..Route::default() };
+        envoy.answer(Some(Outcome::Route(route)));
+    }
+    for (headers, address) in visits.repeat(3) {
+        let id = envoy.request(headers);
+        assert_eq!(envoy.stream(id).upstream.unwrap().0, address);
+    }
 }

@@ -302,3 +302,28 @@ fn whatever_happens_each_request_is_counted_once_and_leaves_nothing_behind() {
         assert_eq!(ends.map(|(_, count)| count).sum::<i64>(), arrived);
     });
 }
+
+#[case]
+fn steady_traffic_leaves_a_route_once_it_is_replaced_withdrawn_or_over() {
+    let fates = |envoy: &mut Envoy| {
+        let ids = [(); 3].map(|()| envoy.request(&[HOST]));
+        ids.map(|id| fate(envoy, id))
+    };
+    let changes = [(route(ELSEWHERE, 10_000, false), ELSEWHERE), (refusal("actor_asleep"), "held")];
+    for (answer, next) in changes {
+        let mut envoy = caching(json!({}));
+        cache_a_route(&mut envoy, 10_000);
+        assert_eq!(fates(&mut envoy), [THERE; 3]);
+        envoy.pass(8000);
+        assert_eq!(fates(&mut envoy), [THERE; 3]);
+        envoy.pass(10);
+        assert_eq!(envoy.answer(answer).message.mode(), Mode::NoWake);
+        assert_eq!(fates(&mut envoy), [next; 3]);
+    }
+    let mut envoy = caching(json!({}));
+    cache_a_route(&mut envoy, 10_000);
+    envoy.pass(9890);
+    assert_eq!(fates(&mut envoy), [THERE; 3]);
+    envoy.pass(10);
+    assert_eq!(fates(&mut envoy), ["held"; 3]);
+}

@@ -10,6 +10,7 @@ use super::{
 use crate::{
     Millis,
     admit::{Admission, Arrival, readmit},
+    cache::Target,
     directory::Entry,
     headers::RequestHead,
     host::{Host, Pairs},
@@ -44,7 +45,7 @@ impl<H: Host> Worker<H> {
         metadata: &Metadata<H::Pairs>,
         time: Millis,
         entry: &mut Option<Arc<Entry>>,
-    ) -> Option<Request> {
+    ) -> Option<(Request, Option<Arc<Target>>)> {
         if !metadata.is_empty() || entry.is_some() {
             return None;
         }
@@ -53,7 +54,7 @@ impl<H: Host> Worker<H> {
             let stands = self.shared.lock().directory.confirms(question, known, time);
             *entry = Some(stands.then(|| known.clone())?);
         }
-        Some(precedent.follow(head, time))
+        Some((precedent.follow(head, time), precedent.route.target(time)))
     }
 
     #[cold]

@@ -13,6 +13,7 @@ use super::{
 use crate::{
     Millis,
     admit::{Admission, form},
+    cache::Target,
     config::Routing,
     directory::Entry,
     headers::{self, RequestHead, ResponseHead},
@@ -55,7 +56,7 @@ impl<H: Host> Worker<H> {
 
         let metadata = self.metadata();
         let served = match self.follow_precedent(&head, &metadata, start.time, &mut entry) {
-            Some(request) => self.serve(stream, &head, &headers, request, now),
+            Some((request, known)) => self.serve(stream, &head, &headers, request, known, now),
             None => {
                 let admission = self.admit(&head, &headers, &metadata, start, &mut entry);
                 self.act_on(admission, stream, &head, &headers, now)
@@ -78,7 +79,9 @@ impl<H: Host> Worker<H> {
         now: Millis,
     ) -> Result<Flow, Reason> {
         match admission {
-            (Admission::Serve(request), None) => self.serve(stream, head, headers, request, now),
+            (Admission::Serve(request), None) => {
+                self.serve(stream, head, headers, request, None, now)
+            }
             (Admission::Serve(request), inquiry) => {
                 self.hold(stream, head, headers, request, inquiry, now);
                 Ok(Flow::Pause)
@@ -101,6 +104,7 @@ impl<H: Host> Worker<H> {
         head: &RequestHead,
         all_headers: &H::Pairs,
         request: Request,
+        known: Option<Arc<Target>>,
         now: Millis,
     ) -> Result<Flow, Reason> {
         if !head.rouse_headers.is_empty() || head.is_websocket {
@@ -114,7 +118,7 @@ impl<H: Host> Worker<H> {
             self.note_replay(stream, &request, now);
         }
 
-        let Some(target) = self.cached_target(&request, head, now) else {
+        let Some(target) = known.or_else(|| self.cached_target(&request, head, now)) else {
             // Under `existing`, a control plane may answer for a service only until it is awake.
             if self.config.routing == Routing::Address && !self.host.leads_to_a_cluster() {
                 self.count(Count::Passed);

@@ -22,6 +22,7 @@ use crate::{
 const LONGEST_REFRESH_QUEUE: usize = 4096;
 
 impl<H: Host> Worker<H> {
+    #[inline(never)]
     pub(super) fn cached_target(
         &mut self,
         request: &Request,
@@ -40,6 +41,8 @@ impl<H: Host> Worker<H> {
             shared.refreshes.push_back((endpoint, refresh(request, head)));
             self.counters.add(Count::Refresh);
         }
+        drop(shared);
+        self.precedents.note_route(head, request, &hit);
         Some(hit.target)
     }
 
