@@ -2,9 +2,11 @@
 
 use std::{
     fmt,
-    net::{Ipv4Addr, SocketAddr, TcpListener, UdpSocket},
+    net::{Ipv4Addr, SocketAddr, UdpSocket},
     ops::Range,
 };
+
+use tokio::net::TcpSocket;
 
 /// Below the range from which the kernel gives ports to outgoing connections.
 const CANDIDATES: Range<u16> = 12_000..32_000;
@@ -20,7 +22,9 @@ impl Port {
         let reserve = |_| {
             let address = SocketAddr::from((Ipv4Addr::LOCALHOST, fastrand::u16(CANDIDATES)));
             let reservation = UdpSocket::bind(address).ok()?;
-            TcpListener::bind(address).ok()?;
+            // It does not listen, since a child that another test forks meanwhile has a copy of it.
+            let probe = TcpSocket::new_v4().ok()?;
+            probe.set_reuseaddr(true).and_then(|()| probe.bind(address)).ok()?;
             Some(Self { address, _reservation: reservation })
         };
         (0..1000).find_map(reserve).expect("a free port")
