@@ -8,12 +8,12 @@ fn gateway() -> Envoy {
     Envoy::with(json!({"directory": true}))
 }
 
-fn entry(version: u64, actor: &str) -> ResolveResponse {
+pub fn entry(version: u64, actor: &str) -> ResolveResponse {
     ResolveResponse { version, actor: actor.into(), ..ResolveResponse::default() }
 }
 
 #[track_caller]
-fn resolve(envoy: &mut Envoy, answer: Option<ResolveResponse>) {
+pub fn resolve(envoy: &mut Envoy, answer: Option<ResolveResponse>) {
     let call = envoy.answer_at(0, answer.map(|answer| answer.encode_to_vec()));
     assert_eq!(call.method, "Resolve");
 }

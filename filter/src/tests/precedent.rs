@@ -1,9 +1,13 @@
 use std::{cell::Cell, sync::Arc};
 
-use prost::Message;
-use rouse_proto::v1::{PassiveRule, ResolveResponse, Route, wake_response::Outcome};
+use rouse_proto::v1::{PassiveRule, ResolveResponse};
 
-use super::{mock::Envoy, *};
+use super::{
+    directory::{entry, resolve},
+    mock::Envoy,
+    worker::route,
+    *,
+};
 use crate::{host::Pairs, precedent::Precedents};
 
 /// Each changes the admission under some config below.
@@ -105,17 +109,13 @@ fn a_route_with_metadata_neither_follows_a_precedent_nor_sets_one() {
 #[case]
 fn a_precedent_ends_with_the_directorys_answer() {
     let mut envoy = Envoy::with(json!({"directory": true}));
-    let answer = |envoy: &mut Envoy, version, actor: &str| {
-        let answer = ResolveResponse { version, actor: actor.into(), ..ResolveResponse::default() };
-        assert_eq!(envoy.answer_at(0, Some(answer.encode_to_vec())).method, "Resolve");
-    };
     envoy.request(&[HOST]);
-    answer(&mut envoy, 1, "old");
+    resolve(&mut envoy, Some(entry(1, "old")));
     envoy.record().calls.clear();
     envoy.pass(400);
     assert_eq!(woken(&mut envoy), "old");
     envoy.pass(10);
-    answer(&mut envoy, 2, "new");
+    resolve(&mut envoy, Some(entry(2, "new")));
     assert_eq!(woken(&mut envoy), "new");
 }
 
@@ -141,8 +141,7 @@ fn a_precedent_takes_no_other_actors_route_from_its_host() {
     let visits = [(&[HOST][..], "10.0.0.1:80"), (&[HOST, ("x-actor", "b")], "10.0.0.2:80")];
     for (headers, address) in visits {
         envoy.request(headers);
-        let route = Route { address: address.into(), valid_ms: 10_000, ..Route::default() };
-        envoy.answer(Some(Outcome::Route(route)));
+        envoy.answer(route(address, 10_000, false));
     }
     for (headers, address) in visits.repeat(3) {
         let id = envoy.request(headers);

@@ -17,7 +17,7 @@ fn caching(mut keys: Value) -> Envoy {
     Envoy::with(keys)
 }
 
-fn route(address: &str, valid_ms: u64, waited: bool) -> Option<Outcome> {
+pub fn route(address: &str, valid_ms: u64, waited: bool) -> Option<Outcome> {
     Some(Outcome::Route(Route { address: address.into(), valid_ms, waited, ..Route::default() }))
 }
 
