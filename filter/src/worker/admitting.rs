@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     Millis,
-    admit::{Admission, Arrival, readmit},
+    admit::{Admission, Arrival},
     cache::Target,
     directory::Entry,
     headers::RequestHead,
@@ -66,9 +66,6 @@ impl<H: Host> Worker<H> {
         start: Start,
         entry: &mut Option<Arc<Entry>>,
     ) -> (Admission, Option<Inquiry>) {
-        if self.config.is_internal() {
-            return (readmit(head, start.time), None);
-        }
         let route = match RouteMetadata::read(metadata.pairs()) {
             Ok(route) if route.enabled => route,
             Ok(_) => return (Admission::Pass, None),

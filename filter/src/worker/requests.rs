@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     Millis,
-    admit::{Admission, form},
+    admit::{Admission, form, readmit},
     cache::Target,
     config::Routing,
     directory::Entry,
@@ -54,12 +54,16 @@ impl<H: Host> Worker<H> {
         let mut head = RequestHead::read(headers.pairs(), self.config.actor_header.as_deref());
         head.has_body = !start.is_whole && !head.is_upgrade;
 
-        let metadata = self.metadata();
-        let served = match self.follow_precedent(&head, &metadata, start.time, &mut entry) {
-            Some((request, known)) => self.serve(stream, &head, &headers, request, known, now),
-            None => {
-                let admission = self.admit(&head, &headers, &metadata, start, &mut entry);
-                self.act_on(admission, stream, &head, &headers, now)
+        let served = if self.config.is_internal() {
+            self.act_on((readmit(&head, start.time), None), stream, &head, &headers, now)
+        } else {
+            let metadata = self.metadata();
+            match self.follow_precedent(&head, &metadata, start.time, &mut entry) {
+                Some((request, known)) => self.serve(stream, &head, &headers, request, known, now),
+                None => {
+                    let admission = self.admit(&head, &headers, &metadata, start, &mut entry);
+                    self.act_on(admission, stream, &head, &headers, now)
+                }
             }
         };
         served.unwrap_or_else(|reason| {
