@@ -180,6 +180,7 @@ impl RouteCache {
     }
 
     pub fn get(&mut self, endpoint: &Endpoint, now: Millis) -> Option<Hit> {
+        let is_full = self.entries.len() >= self.capacity.get();
         let entry = self.entries.get_mut(endpoint)?;
         if now >= entry.expires {
             self.entries.pop(endpoint);
@@ -189,7 +190,8 @@ impl RouteCache {
         if wants_refresh {
             entry.refresh_from = now + REFRESH_INTERVAL;
         }
-        let settled_until = entry.refresh_from.min(entry.expires);
+        // A full cache has to see every use, or it would drop its busy routes with the rest.
+        let settled_until = if is_full { now } else { entry.refresh_from.min(entry.expires) };
         Some(Hit { target: entry.target.clone(), wants_refresh, settled_until })
     }
 

@@ -148,3 +148,21 @@ fn a_precedent_takes_no_other_actors_route_from_its_host() {
         assert_eq!(envoy.stream(id).upstream.unwrap().0, address);
     }
 }
+
+#[case]
+fn a_full_cache_keeps_a_route_that_is_used_through_its_precedent() {
+    let mut envoy = Envoy::with(json!({"replay": {"listener": "outer", "cached_routes": 2}}));
+    let mut looks_up = |host: &str| {
+        let id = envoy.request(&[(":authority", host)]);
+        let is_held = envoy.stream(id).upstream.is_none();
+        if is_held {
+            envoy.answer(route("10.0.0.1:80", 10_000, false));
+        }
+        is_held
+    };
+    assert!(looks_up("busy.demo.localhost"));
+    for number in 0..10 {
+        assert!(looks_up(&format!("n{number}.demo.localhost")));
+        assert!(!looks_up("busy.demo.localhost"), "{number}");
+    }
+}
