@@ -1,14 +1,15 @@
-//! Which actor a request is for, and how long it may wait.
+//! Whether a request may wake its actor, and how long it may wait.
 
-use rouse_proto::{ActorId, Endpoint, PortName, Reason, normalize_host, v1::Mode};
+use rouse_proto::{ActorId, Reason, v1::Mode};
 
 use crate::{
     Millis,
     config::{Config, Unmatched},
-    directory::{Entry, Question},
+    directory::Entry,
     headers::RequestHead,
     hold,
     host::Pairs,
+    naming::{Label, Naming},
     passive,
     refusal::Form,
     request::Request,
@@ -38,47 +39,12 @@ pub struct Arrival<'a, P> {
     pub time: Millis,
 }
 
-pub struct Naming<'a> {
-    pub question: Question,
-    port: Option<PortName>,
-    /// What follows the path pattern, if that named the actor. It may be empty, or only a query.
-    path: &'a [u8],
-}
-
 impl<'a, P: Pairs> Arrival<'a, P> {
-    /// What the filter's own configuration makes of it.
     pub fn name(&self) -> Result<Naming<'a>, Reason> {
-        let Self { config, route, head, .. } = *self;
-        let named = |endpoint: Endpoint, path| Naming {
-            question: Question { host: None, actor: Some(endpoint.actor) },
-            port: endpoint.port,
-            path,
-        };
-        if let Some(actor) = route.actor.as_ref().or(config.actor.as_ref()) {
-            return Ok(named(actor.clone().into(), head.path));
+        match &self.route.actor {
+            Some(actor) => Ok(Naming::of(actor.clone().into(), self.head.path)),
+            None => Label::find(self.config, self.head)?.read(self.config),
         }
-        if let Some(value) = head.actor {
-            let actor = str::from_utf8(value).ok().and_then(|text| text.parse::<ActorId>().ok());
-            return Ok(named(actor.ok_or(Reason::InvalidActor)?.into(), head.path));
-        }
-        if let Some(found) =
-            config.path_pattern.as_ref().and_then(|pattern| pattern.endpoint(head.path))
-        {
-            return found
-                .map(|(endpoint, rest)| named(endpoint, rest))
-                .map_err(|_| Reason::InvalidActor);
-        }
-        let host = normalize_host(head.authority).unwrap_or_default();
-        if let Some(actor) = config.hosts.get(&host) {
-            return Ok(named(actor.clone().into(), head.path));
-        }
-        let found = config.host_pattern.iter().find_map(|pattern| pattern.endpoint(&host));
-        let (actor, port) = found.map(|Endpoint { actor, port }| (actor, port)).unzip();
-        Ok(Naming {
-            question: Question { host: Some(host), actor },
-            port: port.flatten(),
-            path: head.path,
-        })
     }
 
     pub fn admit(&self, naming: &Naming, entry: &Entry) -> Admission {
@@ -115,11 +81,8 @@ impl<'a, P: Pairs> Arrival<'a, P> {
         let rule = passive::first_match(&entry.passive, head.method, naming.path, self.headers);
         let may_wake =
             || !entry.wakes_only_on_navigation || form == Form::Poll || head.is_page_load();
-        let is_ordinary = route.wake.unwrap_or_else(|| {
-            let is_under =
-                |prefix: &String| naming.path.starts_with(prefix.as_bytes()) || prefix == "/";
-            rule.is_none() && !config.no_wake_paths.iter().any(is_under)
-        });
+        let is_ordinary =
+            route.wake.unwrap_or_else(|| rule.is_none() && !is_no_wake_path(config, naming.path));
         let mode = match hold {
             _ if !is_ordinary => Mode::NoWake,
             _ if route.wake.is_none() && !may_wake() => Mode::IfAwake,
@@ -177,6 +140,10 @@ pub fn readmit(head: &RequestHead, now: Millis) -> Admission {
         is_tunnel: head.is_tunnel(),
         ..ticket.into_replay(now)
     })
+}
+
+pub fn is_no_wake_path(config: &Config, path: &[u8]) -> bool {
+    config.no_wake_paths.iter().any(|prefix| path.starts_with(prefix.as_bytes()) || prefix == "/")
 }
 
 pub fn has_too_many_headers(config: &Config, head: &RequestHead) -> bool {

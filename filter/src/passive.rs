@@ -32,6 +32,7 @@ impl From<PassiveRule> for Rule {
     }
 }
 
+#[inline(never)]
 pub fn first_match<'a>(
     rules: &'a [Rule],
     method: &[u8],

@@ -16,6 +16,10 @@ pub struct InvalidPathPattern(&'static str);
 
 const MARKS: [&str; 3] = ["{space}", "{name}", "{port}"];
 
+/// The segment in the place of each mark.
+type Parts<'a> = [Option<&'a [u8]>; MARKS.len()];
+type Halves<'a> = (&'a [u8], &'a [u8]);
+
 impl PathPattern {
     /// What a request's target names, and all that follows the pattern in it. `None` if it does
     /// not start like the pattern.
@@ -23,6 +27,20 @@ impl PathPattern {
         &self,
         target: &'a [u8],
     ) -> Option<Result<(Endpoint, &'a [u8]), InvalidActor>> {
+        let (parts, rest) = self.parts(target)?;
+        let [space, name, port] = parts.map(|part| Some(str::from_utf8(part?).unwrap_or_default()));
+        let endpoint = Endpoint::from_parts(space, name?, port).filter(|_| !climbs_out(rest));
+        Some(endpoint.map(|endpoint| (endpoint, rest)).ok_or(InvalidActor))
+    }
+
+    /// Like `endpoint`, but it leaves the start of the target as it is, and so unchecked.
+    pub fn split<'a>(&self, target: &'a [u8]) -> Option<Result<Halves<'a>, InvalidActor>> {
+        let (_, rest) = self.parts(target)?;
+        let halves = target.split_at(target.len() - rest.len());
+        Some(if climbs_out(rest) { Err(InvalidActor) } else { Ok(halves) })
+    }
+
+    fn parts<'a>(&self, target: &'a [u8]) -> Option<(Parts<'a>, &'a [u8])> {
         let (mut rest, mut parts) = (target, [None; MARKS.len()]);
         for expected in &self.0 {
             let after_slash = rest.strip_prefix(b"/")?;
@@ -31,14 +49,12 @@ impl PathPattern {
             (segment, rest) = after_slash.split_at(end.unwrap_or(after_slash.len()));
             match MARKS.iter().position(|mark| mark == expected) {
                 Some(_) if segment.is_empty() => return None,
-                Some(part) => parts[part] = Some(str::from_utf8(segment).unwrap_or_default()),
+                Some(part) => parts[part] = Some(segment),
                 None if segment == expected.as_bytes() => {}
                 None => return None,
             }
         }
-        let [space, name, port] = parts;
-        let endpoint = Endpoint::from_parts(space, name?, port).filter(|_| !climbs_out(rest));
-        Some(endpoint.map(|endpoint| (endpoint, rest)).ok_or(InvalidActor))
+        Some((parts, rest))
     }
 }
 

@@ -8,16 +8,21 @@ use super::{
     worker::route,
     *,
 };
-use crate::{host::Pairs, precedent::Precedents};
+use crate::{directory::Question, host::Pairs, precedent::Precedents};
 
 /// Each changes the admission under some config below.
-const HEADERS: [(&str, &str); 20] = [
+const HEADERS: [(&str, &str); 27] = [
     (":authority", "A.demo.localhost:1"),
     (":authority", "b.demo.localhost"),
+    (":authority", "/to/demo/c"),
+    (":authority", "d"),
     (":method", "POST"),
     (":method", "CONNECT"),
     (":path", "/health"),
     (":path", "/to/demo/c"),
+    (":path", "/to/demo/c/health"),
+    (":path", "/to/demo/c/x/../../d"),
+    (":path", "/to/demo/cc?x"),
     ("accept", "text/html"),
     ("sec-fetch-mode", "navigate"),
     ("content-type", "application/grpc"),
@@ -28,6 +33,8 @@ const HEADERS: [(&str, &str); 20] = [
     ("grpc-timeout", "1S"),
     ("user-agent", "a bot"),
     ("x-actor", "demo/d"),
+    ("x-actor", "d"),
+    ("x-actor", HOST.1),
     ("x-rouse-hold-ms", "0"),
     ("x-rouse-hold-ms", "junk"),
     ("x-rouse-wait", "1"),
@@ -37,6 +44,7 @@ const HEADERS: [(&str, &str); 20] = [
 fn configs() -> impl Strategy<Value = Value> {
     let keys = vec![
         ("replay", json!({"listener": "outer"})),
+        ("actor", json!("demo/only")),
         ("actor_header", json!("x-actor")),
         ("path_pattern", json!("/to/{space}/{name}")),
         ("no_wake_paths", json!(["/health"])),
@@ -45,17 +53,18 @@ fn configs() -> impl Strategy<Value = Value> {
         ("max_header_bytes", json!(60)),
         ("hold", json!("3s")),
     ];
-    prop::sample::subsequence(keys, 0..3).prop_map(Value::from_iter)
+    prop::sample::subsequence(keys, 0..5).prop_map(Value::from_iter)
 }
 
 fn entries() -> impl Strategy<Value = Option<ResolveResponse>> {
     let plain = ResolveResponse { actor: "demo/e".into(), ..ResolveResponse::default() };
     let bots = PassiveRule { header: "user-agent".into(), ..PassiveRule::default() };
+    let probes = PassiveRule { path: "/health".into(), ..PassiveRule::default() };
     prop::option::of(prop::sample::select(vec![
         ResolveResponse { hold_ms: Some(7000), ..plain.clone() },
         ResolveResponse { waiting_page: Some(true), ..plain.clone() },
         ResolveResponse { wakes_only_on_navigation: true, ..plain.clone() },
-        ResolveResponse { passive: vec![bots], ..plain },
+        ResolveResponse { passive: vec![bots, probes], ..plain },
     ]))
 }
 
@@ -65,9 +74,10 @@ fn following_a_precedent_gives_what_admission_would() {
     for_all((configs(), entries()), |(keys, answer)| {
         let config = parse_config(keys).unwrap();
         let entry = answer.map(|answer| Arc::new(Entry::from(answer)));
-        // Each request is tried both as the precedent for a plain one, and after a plain one.
-        let plain = ("x-other", "1");
-        for pair in HEADERS.iter().flat_map(|other| [[plain, *other], [*other, plain]]) {
+        // Each request is tried before and after a plain one of each way to name an actor.
+        let plain = [("x-other", "1"), (":path", "/to/demo/c/x"), ("x-actor", "d")];
+        let pairs = plain.into_iter().flat_map(|plain| HEADERS.map(|other| [plain, other]));
+        for pair in pairs.flat_map(|[plain, other]| [[plain, other], [other, plain]]) {
             let mut precedents = Precedents::default();
             for (header, time) in pair.into_iter().zip([NOW, NOW + 70]) {
                 let headers = &mock::headers(&[HOST, (":method", "GET"), (":path", "/"), header]);
@@ -75,21 +85,40 @@ fn following_a_precedent_gives_what_admission_would() {
                 head.has_body = head.method == b"POST" || head.content_length.is_some();
                 let route = &RouteMetadata::default();
                 let arrival = Arrival { config: &config, route, head: &head, headers, time };
-                let naming = arrival.name().unwrap();
+                let Ok(naming) = arrival.name() else {
+                    assert!(precedents.find(&config, &head, headers).is_none());
+                    continue;
+                };
                 let named = Entry { actor: naming.question.actor.clone(), ..Entry::default() };
                 let admission = arrival.admit(&naming, entry.as_deref().unwrap_or(&named));
-                if let Some(precedent) = precedents.find(&config, &head) {
+                if let Some(precedent) = precedents.find(&config, &head, headers) {
                     assert_eq!(Admission::Serve(precedent.follow(&head, time)), admission);
                     followed.set(followed.get() + 1);
                 }
                 if let Admission::Serve(request) = admission {
                     let basis = entry.clone().map(|entry| (naming.question, entry));
-                    precedents.note(&config, &head, &request, basis);
+                    precedents.note(&config, &head, headers, &request, basis);
                 }
             }
         }
     });
     assert!(followed.get() > 1000, "{followed:?}");
+}
+
+#[case]
+fn each_way_to_name_an_actor_sets_a_precedent_beside_rules_that_do_not_apply() {
+    let keys = json!({"actor_header": "x-actor", "path_pattern": "/to/{name}", "no_wake_paths": ["/health"]});
+    let (config, request) = (parse_config(keys).unwrap(), served(admit(json!({}), &[HOST])));
+    let bots = PassiveRule { header: "user-agent".into(), ..PassiveRule::default() };
+    let entry = Arc::new(Entry { passive: vec![bots.into()], ..Entry::default() });
+    for label in [HOST, (":path", "/to/a/x"), ("x-actor", "a")] {
+        let headers = &mock::headers(&[HOST, label]);
+        let head = RequestHead::read(headers.pairs(), config.actor_header.as_deref());
+        let basis = (Question { host: None, actor: None }, entry.clone());
+        let mut precedents = Precedents::default();
+        precedents.note(&config, &head, headers, &request, Some(basis));
+        assert!(precedents.find(&config, &head, headers).is_some(), "{label:?}");
+    }
 }
 
 fn woken(envoy: &mut Envoy) -> String {
@@ -128,23 +157,28 @@ fn the_precedents_have_a_bound() {
     fn head(host: &str) -> RequestHead<'_> {
         RequestHead::read([(&b":authority"[..], host.as_bytes())].into_iter(), None)
     }
-    hosts.iter().chain([&long]).for_each(|it| precedents.note(&config, &head(it), &request, None));
-    let kept = hosts.iter().filter(|host| precedents.find(&config, &head(host)).is_some()).count();
+    let headers = &mock::headers(&[]);
+    for host in hosts.iter().chain([&long]) {
+        precedents.note(&config, &head(host), headers, &request, None);
+    }
+    let is_kept = |host: &&String| precedents.find(&config, &head(host), headers).is_some();
+    let kept = hosts.iter().filter(is_kept).count();
     assert!((1..=14_000).contains(&kept), "{kept}");
-    assert!(precedents.find(&config, &head(&long)).is_none());
+    assert!(!is_kept(&&long));
 }
 
 #[case]
 fn a_precedent_takes_no_other_actors_route_from_its_host() {
-    let mut envoy =
-        Envoy::with(json!({"actor_header": "x-actor", "replay": {"listener": "outer"}}));
-    let visits = [(&[HOST][..], "10.0.0.1:80"), (&[HOST, ("x-actor", "b")], "10.0.0.2:80")];
-    for (headers, address) in visits {
-        envoy.request(headers);
+    let mut envoy = Envoy::with(json!({"replay": {"listener": "outer"}}));
+    let visits = [(&[][..], "10.0.0.1:80"), (&[("actor", "b")], "10.0.0.2:80")];
+    for (metadata, address) in visits {
+        envoy.record().route_metadata = mock::headers(metadata);
+        envoy.request(&[HOST]);
         envoy.answer(route(address, 10_000, false));
     }
-    for (headers, address) in visits.repeat(3) {
-        let id = envoy.request(headers);
+    for (metadata, address) in visits.repeat(3) {
+        envoy.record().route_metadata = mock::headers(metadata);
+        let id = envoy.request(&[HOST]);
         assert_eq!(envoy.stream(id).upstream.unwrap().0, address);
     }
 }

@@ -1,4 +1,4 @@
-//! Gathering what a request's admission goes by: its route, its host's precedent and the directory.
+//! Gathering what a request's admission goes by: its route, its label's precedent and the directory.
 
 use std::sync::Arc;
 
@@ -42,6 +42,7 @@ impl<H: Host> Worker<H> {
     pub(super) fn follow_precedent(
         &mut self,
         head: &RequestHead,
+        headers: &H::Pairs,
         metadata: &Metadata<H::Pairs>,
         time: Millis,
         entry: &mut Option<Arc<Entry>>,
@@ -49,7 +50,7 @@ impl<H: Host> Worker<H> {
         if !metadata.is_empty() || entry.is_some() {
             return None;
         }
-        let precedent = self.precedents.find(&self.config, head)?;
+        let precedent = self.precedents.find(&self.config, head, headers)?;
         if let Some((question, known)) = precedent.basis.as_deref() {
             let stands = self.shared.lock().directory.confirms(question, known, time);
             *entry = Some(stands.then(|| known.clone())?);
@@ -94,7 +95,7 @@ impl<H: Host> Worker<H> {
             && metadata.is_empty()
         {
             let basis = entry.clone().map(|entry| (naming.question, entry));
-            self.precedents.note(&config, head, request, basis);
+            self.precedents.note(&config, head, headers, request, basis);
         }
         (admission, None)
     }

@@ -11,10 +11,11 @@ use super::{
 };
 use crate::{
     Millis,
-    admit::{Admission, Arrival, Naming},
+    admit::{Admission, Arrival},
     directory::{Entry, Knowledge, Question},
     hold,
     host::{Host, Pairs, StreamId},
+    naming::Naming,
     refusal::Form,
 };
 

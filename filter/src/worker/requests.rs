@@ -58,7 +58,7 @@ impl<H: Host> Worker<H> {
             self.act_on((readmit(&head, start.time), None), stream, &head, &headers, now)
         } else {
             let metadata = self.metadata();
-            match self.follow_precedent(&head, &metadata, start.time, &mut entry) {
+            match self.follow_precedent(&head, &headers, &metadata, start.time, &mut entry) {
                 Some((request, known)) => self.serve(stream, &head, &headers, request, known, now),
                 None => {
                     let admission = self.admit(&head, &headers, &metadata, start, &mut entry);
