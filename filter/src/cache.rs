@@ -137,32 +137,28 @@ pub struct Hit {
     pub target: Arc<Target>,
     /// The caller should ask for this route again. One hit per `REFRESH_INTERVAL` says so.
     pub wants_refresh: bool,
-    /// Until then, another hit would give the same and want nothing.
-    settled_until: Millis,
+    pub bookmark: Bookmark,
 }
 
-impl Hit {
-    pub fn bookmark(&self) -> Bookmark {
-        Bookmark { target: Arc::downgrade(&self.target), until: self.settled_until }
-    }
-}
-
-/// Finds a cached route again with no search and no lock. Only the cache keeps a target for longer
-/// than a callback, so this ends when its route is removed or replaced.
-#[derive(Default)]
+/// Finds a cached route again with no search and no lock, until it is removed or replaced.
+#[derive(Debug, Default)]
 pub struct Bookmark {
     target: Weak<Target>,
+    /// Never upgraded, so it ends with the entry. Other threads may keep the target for longer.
+    life: Weak<()>,
+    /// Until then, another hit would give the same and want nothing.
     until: Millis,
 }
 
 impl Bookmark {
     pub fn target(&self, now: Millis) -> Option<Arc<Target>> {
-        self.target.upgrade().filter(|_| now < self.until)
+        (now < self.until && self.life.strong_count() > 0).then(|| self.target.upgrade())?
     }
 }
 
 struct Entry {
     target: Arc<Target>,
+    life: Arc<()>,
     stored: Millis,
     expires: Millis,
     refresh_from: Millis,
@@ -191,8 +187,10 @@ impl RouteCache {
             entry.refresh_from = now + REFRESH_INTERVAL;
         }
         // A full cache has to see every use, or it would drop its busy routes with the rest.
-        let settled_until = if is_full { now } else { entry.refresh_from.min(entry.expires) };
-        Some(Hit { target: entry.target.clone(), wants_refresh, settled_until })
+        let until = if is_full { now } else { entry.refresh_from.min(entry.expires) };
+        let (target, life) = (Arc::downgrade(&entry.target), Arc::downgrade(&entry.life));
+        let bookmark = Bookmark { target, life, until };
+        Some(Hit { target: entry.target.clone(), wants_refresh, bookmark })
     }
 
     /// Replaces the actor's route. One whose promise is over only removes the old one.
@@ -209,12 +207,12 @@ impl RouteCache {
             self.entries.pop(endpoint);
             return;
         }
-        let life = usable_part(promised);
+        let span = usable_part(promised);
         // Jitter keeps routes that were learned together from being refreshed together.
-        let refresh_from = now + rng.u64(life / 2..=life - life / 4);
+        let refresh_from = now + rng.u64(span / 2..=span - span / 4);
         self.entries.put(
             endpoint.clone(),
-            Entry { target, stored: now, expires: now + life, refresh_from },
+            Entry { target, life: Arc::new(()), stored: now, expires: now + span, refresh_from },
         );
 
         let oldest_expired = self.entries.peek_lru().is_some_and(|(_, entry)| now >= entry.expires);

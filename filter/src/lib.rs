@@ -21,7 +21,7 @@ pub mod headers;
 pub mod hold;
 pub mod host;
 pub mod naming;
-mod obstacles;
+pub mod obstacles;
 pub mod page;
 pub mod passive;
 pub mod path;

@@ -8,7 +8,7 @@ use foldhash::HashMap;
 use crate::{
     Millis,
     admit::{body_bytes, can_be_replayed, form, has_too_many_headers, is_no_wake_path},
-    cache::{Bookmark, Hit},
+    cache::Bookmark,
     config::Config,
     directory::{Entry, Question},
     headers::RequestHead,
@@ -54,13 +54,13 @@ impl Precedents {
         config: &Config,
         head: &RequestHead,
         request: &Request,
-        hit: &Hit,
+        bookmark: Bookmark,
     ) {
         if let Ok(label) = Label::find(config, head)
             && let Some(Precedent { request: last, route, .. }) = self.0.get_mut(label.text)
             && (&last.actor, &last.port) == (&request.actor, &request.port)
         {
-            *route = hit.bookmark();
+            *route = bookmark;
         }
     }
 

@@ -44,6 +44,24 @@ fn a_failure_at_an_old_address_leaves_the_new_route_alone() {
 }
 
 #[case]
+fn a_bookmark_ends_with_its_route_while_another_request_still_has_the_target() {
+    let ends: [fn(&mut RouteCache); 4] = [
+        |cache| cache.remove(&actor(0)),
+        |cache| cache.remove_address(&actor(0), "old"),
+        |cache| put(cache, 0, "new", NOW + 5000, NOW),
+        |cache| (1..=2).for_each(|other| put(cache, other, "other", NOW + 5000, NOW)),
+    ];
+    for end in ends {
+        let mut cache = cache_of(2);
+        put(&mut cache, 0, "old", NOW + 5000, NOW);
+        let hit = cache.get(&actor(0), NOW).unwrap();
+        assert_eq!(hit.bookmark.target(NOW).as_ref(), Some(&hit.target));
+        end(&mut cache);
+        assert_eq!(hit.bookmark.target(NOW), None);
+    }
+}
+
+#[case]
 fn actors_at_one_address_get_different_pools() {
     let pool = |id: &str| {
         Target::new(&id.parse().unwrap(), place("same"), &parse_config(json!({})).unwrap(), 0)

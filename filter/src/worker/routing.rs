@@ -42,7 +42,7 @@ impl<H: Host> Worker<H> {
             self.counters.add(Count::Refresh);
         }
         drop(shared);
-        self.precedents.note_route(&self.config, head, request, &hit);
+        self.precedents.note_route(&self.config, head, request, hit.bookmark);
         Some(hit.target)
     }
 
