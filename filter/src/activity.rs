@@ -1,9 +1,8 @@
 //! Which actors are in use, kept until a coordinator has stored that.
 
-use foldhash::HashMap;
 use rouse_proto::ActorId;
 
-use crate::Millis;
+use crate::{Millis, tables::HashMap};
 
 pub const REPORT_PERIOD: Millis = 500;
 const FIRST_RETRY: Millis = 25;

@@ -5,13 +5,12 @@ use std::{
     sync::{Arc, Weak},
 };
 
-use foldhash::fast::RandomState;
-use lru::LruCache;
 use rouse_proto::{ActorId, Endpoint};
 
 use crate::{
     Millis,
     config::{Config, PoolKey},
+    tables::{self, LruCache},
     wire,
 };
 
@@ -110,7 +109,7 @@ pub struct Wakes {
 
 impl Default for Wakes {
     fn default() -> Self {
-        Self { actors: LruCache::unbounded(), last_number: 0 }
+        Self { actors: tables::unbounded(), last_number: 0 }
     }
 }
 
@@ -165,14 +164,13 @@ struct Entry {
 }
 
 pub struct RouteCache {
-    entries: LruCache<Endpoint, Entry, RandomState>,
+    entries: LruCache<Endpoint, Entry>,
     capacity: NonZeroUsize,
 }
 
 impl RouteCache {
     pub fn new(capacity: NonZeroUsize) -> Self {
-        // `LruCache::new` would allocate the whole table in every VM, also those with no traffic.
-        Self { entries: LruCache::unbounded_with_hasher(RandomState::default()), capacity }
+        Self { entries: tables::unbounded(), capacity }
     }
 
     pub fn get(&mut self, endpoint: &Endpoint, now: Millis) -> Option<Hit> {

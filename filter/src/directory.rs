@@ -3,13 +3,16 @@
 
 use std::sync::Arc;
 
-use lru::LruCache;
 use rouse_proto::{
     ActorId,
     v1::{ResolveRequest, ResolveResponse},
 };
 
-use crate::{Millis, passive::Rule};
+use crate::{
+    Millis,
+    passive::Rule,
+    tables::{self, LruCache},
+};
 
 const MOST_ENTRIES: usize = 20_000;
 /// While requests come, the version is checked this often, beside them.
@@ -77,7 +80,7 @@ pub struct Directory {
 
 impl Default for Directory {
     fn default() -> Self {
-        let entries = LruCache::unbounded();
+        let entries = tables::unbounded();
         Self { entries, version: 0, confirmed: 0, next_check: 0, is_unreachable: false }
     }
 }

@@ -29,6 +29,7 @@ pub mod precedent;
 pub mod refusal;
 pub mod request;
 pub mod route_metadata;
+pub mod tables;
 pub mod ticket;
 pub mod wait;
 pub mod wire;

@@ -1,10 +1,12 @@
 //! What coordinators last said each actor is waiting on. On a busy machine the reply to a call
 //! can miss its deadline, and the request then gets this reason in its place.
 
-use lru::LruCache;
 use rouse_proto::{ActorId, Reason};
 
-use crate::Millis;
+use crate::{
+    Millis,
+    tables::{self, LruCache},
+};
 
 pub const PEEK_TIMEOUT: Millis = 2000;
 /// A herd shares one question, and its answer is never much older than this.
@@ -30,7 +32,7 @@ pub fn peek_time(called: Millis, timeout: Millis) -> Millis {
 
 impl Default for Obstacles {
     fn default() -> Self {
-        Self { entries: LruCache::unbounded(), last_answer: 0 }
+        Self { entries: tables::unbounded(), last_answer: 0 }
     }
 }
 

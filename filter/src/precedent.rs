@@ -3,8 +3,6 @@
 
 use std::sync::Arc;
 
-use foldhash::HashMap;
-
 use crate::{
     Millis,
     admit::{body_bytes, can_be_replayed, form, has_too_many_headers, is_no_wake_path},
@@ -17,6 +15,7 @@ use crate::{
     passive,
     refusal::Form,
     request::Request,
+    tables::HashMap,
 };
 
 /// They fit a table of 16,384, which is emptied when it is full.

@@ -1,9 +1,12 @@
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, hash::BuildHasher, sync::Arc};
 
 use rouse_proto::Endpoint;
 
 use super::*;
-use crate::cache::{REFRESH_INTERVAL, RouteCache, Target};
+use crate::{
+    cache::{REFRESH_INTERVAL, RouteCache, Target},
+    tables::{self, Hashing},
+};
 
 fn actor(number: u8) -> Endpoint {
     format!("demo/n{number}").parse().unwrap()
@@ -59,6 +62,15 @@ fn a_bookmark_ends_with_its_route_while_another_request_still_has_the_target() {
         end(&mut cache);
         assert_eq!(hit.bookmark.target(NOW), None);
     }
+}
+
+#[case]
+fn a_seed_changes_where_a_table_puts_a_name() {
+    let place = || Hashing::default().hash_one("a.demo.localhost");
+    let before = place();
+    assert_eq!(place(), before);
+    tables::seed(1);
+    assert_ne!(place(), before);
 }
 
 #[case]

@@ -12,11 +12,13 @@ use super::{abi, host::WasmHost};
 use crate::{
     config::Config,
     host::StreamId,
+    tables,
     worker::{DEPLOYMENTS, Flow, Shared, Worker},
 };
 
 proxy_wasm::main! {{
     proxy_wasm::set_log_level(LogLevel::Warn);
+    tables::seed(abi::random_seed());
     proxy_wasm::set_root_context(|_| Box::new(Root(None)));
 }}
 
