@@ -3,16 +3,14 @@
 use std::sync::Arc;
 
 use super::{
-    asking::{Inquiry, Verdict, inquire},
-    requests::Start,
+    asking::Verdict,
+    requests::{Flow, Incoming, Start},
     state::Worker,
 };
 use crate::{
-    Millis,
     admit::{Admission, Arrival},
     cache::Target,
     directory::Entry,
-    headers::RequestHead,
     host::{Host, Pairs},
     request::Request,
     route_metadata::RouteMetadata,
@@ -26,7 +24,7 @@ impl<P: Pairs> Metadata<P> {
         self.0.iter().flat_map(Pairs::pairs).chain(self.1.pairs())
     }
 
-    fn is_empty(&self) -> bool {
+    pub fn is_empty(&self) -> bool {
         self.0.as_ref().is_none_or(Pairs::is_empty) && self.1.is_empty()
     }
 }
@@ -38,65 +36,58 @@ impl<H: Host> Worker<H> {
         Metadata(inherited, self.host.route_metadata())
     }
 
-    /// This and `admit` leave `entry` as the directory's answer, if they have gone by one.
     pub(super) fn follow_precedent(
-        &mut self,
-        head: &RequestHead,
-        headers: &H::Pairs,
-        metadata: &Metadata<H::Pairs>,
-        time: Millis,
-        entry: &mut Option<Arc<Entry>>,
+        &self,
+        incoming: &Incoming<H::Pairs>,
     ) -> Option<(Request, Option<Arc<Target>>)> {
-        if !metadata.is_empty() || entry.is_some() {
-            return None;
-        }
+        let Incoming { head, headers, start: Start { time, .. }, .. } = *incoming;
         let precedent = self.precedents.find(&self.config, head, headers)?;
-        if let Some((question, known)) = precedent.basis.as_deref() {
-            let stands = self.shared.lock().directory.confirms(question, known, time);
-            *entry = Some(stands.then(|| known.clone())?);
+        if let Some((question, entry)) = precedent.basis.as_deref()
+            && !self.shared.lock().directory.confirms(question, entry, time)
+        {
+            return None;
         }
         Some((precedent.follow(head, time), precedent.route.target(time)))
     }
 
+    /// `given` is the directory's answer, if the request has waited for one.
     #[cold]
     pub(super) fn admit(
         &mut self,
-        head: &RequestHead,
-        headers: &H::Pairs,
+        incoming: &Incoming<H::Pairs>,
         metadata: &Metadata<H::Pairs>,
-        start: Start,
-        entry: &mut Option<Arc<Entry>>,
-    ) -> (Admission, Option<Inquiry>) {
+        given: Option<Arc<Entry>>,
+    ) -> Flow {
+        let Incoming { head, headers, start: Start { time, .. }, .. } = *incoming;
         let route = match RouteMetadata::read(metadata.pairs()) {
             Ok(route) if route.enabled => route,
-            Ok(_) => return (Admission::Pass, None),
+            Ok(_) => return self.act_on(Admission::Pass, incoming, None),
             Err(bad) => {
                 self.warn(|_| format!("bad rouse route metadata: {}", bad.message));
-                return (Admission::Refuse(bad.reason), None);
+                return self.act_on(Admission::Refuse(bad.reason), incoming, None);
             }
         };
         let config = self.config.clone();
-        let arrival = Arrival { config: &config, route: &route, head, headers, time: start.time };
+        let arrival = Arrival { config: &config, route: &route, head, headers, time };
         let naming = match arrival.name() {
             Ok(naming) => naming,
-            Err(reason) => return (Admission::Refuse(reason), None),
+            Err(reason) => return self.act_on(Admission::Refuse(reason), incoming, None),
         };
-        let admission = if config.directory {
-            let given = entry.take().map(Verdict::Known);
-            match given.unwrap_or_else(|| self.consult(&naming.question, start.time)) {
-                Verdict::Known(known) => arrival.admit(&naming, entry.insert(known)),
-                Verdict::Ask(kept) => return inquire(&arrival, naming, kept, start),
-            }
-        } else {
-            let actor = naming.question.actor.clone();
-            arrival.admit(&naming, &Entry { actor, ..Entry::default() })
+        let entry = match given {
+            None if config.directory => match self.consult(&naming.question, time) {
+                Verdict::Known(entry) => Some(entry),
+                Verdict::Ask(kept) => return self.inquire(incoming, &arrival, naming, kept),
+            },
+            given => given,
         };
+        let own = Entry { actor: naming.question.actor.clone(), ..Entry::default() };
+        let admission = arrival.admit(&naming, entry.as_deref().unwrap_or(&own));
         if let Admission::Serve(request) = &admission
             && metadata.is_empty()
         {
             let basis = entry.clone().map(|entry| (naming.question, entry));
             self.precedents.note(&config, head, headers, request, basis);
         }
-        (admission, None)
+        self.act_on(admission, incoming, entry.as_deref())
     }
 }

@@ -6,7 +6,7 @@ use prost::Message;
 use rouse_proto::v1::ResolveResponse;
 
 use super::{
-    requests::{Flow, Start},
+    requests::{Flow, Incoming, Start},
     state::{Caller, Held, Worker},
 };
 use crate::{
@@ -14,7 +14,7 @@ use crate::{
     admit::{Admission, Arrival},
     directory::{Entry, Knowledge, Question},
     hold,
-    host::{Host, Pairs, StreamId},
+    host::{Host, StreamId},
     naming::Naming,
     refusal::Form,
 };
@@ -51,6 +51,33 @@ impl<H: Host> Worker<H> {
                 Verdict::Known(entry)
             }
         }
+    }
+
+    /// Holds the request until the directory has answered.
+    #[cold]
+    pub(super) fn inquire(
+        &mut self,
+        incoming: &Incoming<H::Pairs>,
+        arrival: &Arrival<H::Pairs>,
+        naming: Naming,
+        kept: Option<Arc<Entry>>,
+    ) -> Flow {
+        let start = incoming.start;
+        let known = kept.as_ref().and_then(|entry| entry.actor.clone());
+        let actor = known.or_else(|| UNKNOWN.parse().ok());
+        let mut request = match arrival.admit(&naming, &Entry { actor, ..Entry::default() }) {
+            Admission::Serve(request) => request,
+            other => return self.act_on(other, incoming, None),
+        };
+        if request.form == Form::WaitingPage {
+            request.form = Form::Page;
+            request.deadline = start.time + self.config.hold().max(hold::LOOKUP_ONLY);
+        }
+        if kept.is_some() {
+            request.deadline = request.deadline.min(start.time + PATIENCE);
+        }
+        self.hold(incoming, request, Some(Inquiry { question: naming.question, kept, start }));
+        Flow::Pause
     }
 
     pub(super) fn send_check(&mut self, now: Millis) {
@@ -95,27 +122,4 @@ impl<H: Host> Worker<H> {
             self.host.resume();
         }
     }
-}
-
-/// What to hold a request as, until the directory has answered.
-#[cold]
-pub(super) fn inquire<P: Pairs>(
-    arrival: &Arrival<P>,
-    naming: Naming,
-    kept: Option<Arc<Entry>>,
-    start: Start,
-) -> (Admission, Option<Inquiry>) {
-    let known = kept.as_ref().and_then(|entry| entry.actor.clone());
-    let actor = known.or_else(|| UNKNOWN.parse().ok());
-    let mut admission = arrival.admit(&naming, &Entry { actor, ..Entry::default() });
-    if let Admission::Serve(request) = &mut admission {
-        if request.form == Form::WaitingPage {
-            request.form = Form::Page;
-            request.deadline = start.time + arrival.config.hold().max(hold::LOOKUP_ONLY);
-        }
-        if kept.is_some() {
-            request.deadline = request.deadline.min(start.time + PATIENCE);
-        }
-    }
-    (admission, Some(Inquiry { question: naming.question, kept, start }))
 }

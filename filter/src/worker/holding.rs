@@ -8,13 +8,13 @@ use rouse_proto::Reason;
 use super::{
     asking::Inquiry,
     counters::Count,
+    requests::Incoming,
     state::{Caller, Held, Sent, Worker},
 };
 use crate::{
     Millis,
     directory::Entry,
-    headers::{self, RequestHead},
-    hold,
+    headers, hold,
     host::{Host, Pairs, StreamId},
     obstacles::peek_time,
     refusal::{Form, Refusal},
@@ -34,13 +34,11 @@ impl<H: Host> Worker<H> {
     #[cold]
     pub(super) fn hold(
         &mut self,
-        stream: StreamId,
-        head: &RequestHead,
-        all_headers: &H::Pairs,
+        incoming: &Incoming<H::Pairs>,
         request: Request,
         inquiry: Option<Inquiry>,
-        now: Millis,
     ) {
+        let Incoming { stream, head, headers: all_headers, now, .. } = *incoming;
         let (mut wait, step) = Wait::start(request, now);
         (wait.host, wait.origin) = (head.own_host(), head.origin());
         let is_whole =

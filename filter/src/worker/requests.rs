@@ -6,7 +6,6 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use rouse_proto::Reason;
 
 use super::{
-    asking::Inquiry,
     counters::Count,
     state::{Sent, Worker},
 };
@@ -35,6 +34,15 @@ pub(super) struct Start {
     is_whole: bool,
 }
 
+/// The current request, as its headers are gone through.
+pub(super) struct Incoming<'a, P> {
+    pub stream: StreamId,
+    pub head: &'a RequestHead<'a>,
+    pub headers: &'a P,
+    pub start: Start,
+    pub now: Millis,
+}
+
 impl<H: Host> Worker<H> {
     /// `is_whole` says that no body follows.
     pub fn on_request_headers(&mut self, stream: StreamId, is_whole: bool) -> Flow {
@@ -47,70 +55,59 @@ impl<H: Host> Worker<H> {
         &mut self,
         stream: StreamId,
         start: Start,
-        mut entry: Option<Arc<Entry>>,
+        entry: Option<Arc<Entry>>,
         now: Millis,
     ) -> Flow {
-        let headers = self.host.request_headers();
+        let headers = &self.host.request_headers();
         let mut head = RequestHead::read(headers.pairs(), self.config.actor_header.as_deref());
         head.has_body = !start.is_whole && !head.is_upgrade;
+        let incoming = &Incoming { stream, head: &head, headers, start, now };
 
-        let served = if self.config.is_internal() {
-            self.act_on((readmit(&head, start.time), None), stream, &head, &headers, now)
-        } else {
-            let metadata = self.metadata();
-            match self.follow_precedent(&head, &headers, &metadata, start.time, &mut entry) {
-                Some((request, known)) => self.serve(stream, &head, &headers, request, known, now),
-                None => {
-                    let admission = self.admit(&head, &headers, &metadata, start, &mut entry);
-                    self.act_on(admission, stream, &head, &headers, now)
-                }
-            }
-        };
-        served.unwrap_or_else(|reason| {
-            let form = form(&self.config, &head, entry.and_then(|entry| entry.waiting_page));
-            self.refuse(reason, form, None, None);
-            Flow::Pause
-        })
+        if self.config.is_internal() {
+            return self.act_on(readmit(&head, start.time), incoming, None);
+        }
+        let metadata = self.metadata();
+        if metadata.is_empty()
+            && entry.is_none()
+            && let Some((request, known)) = self.follow_precedent(incoming)
+        {
+            return self.serve(incoming, request, known);
+        }
+        self.admit(incoming, &metadata, entry)
     }
 
     #[cold]
-    fn act_on(
+    pub(super) fn act_on(
         &mut self,
-        admission: (Admission, Option<Inquiry>),
-        stream: StreamId,
-        head: &RequestHead,
-        headers: &H::Pairs,
-        now: Millis,
-    ) -> Result<Flow, Reason> {
+        admission: Admission,
+        incoming: &Incoming<H::Pairs>,
+        entry: Option<&Entry>,
+    ) -> Flow {
         match admission {
-            (Admission::Serve(request), None) => {
-                self.serve(stream, head, headers, request, None, now)
+            Admission::Serve(request) => self.serve(incoming, request, None),
+            Admission::Refuse(reason) => {
+                let waiting_page = entry.and_then(|entry| entry.waiting_page);
+                self.refuse(reason, form(&self.config, incoming.head, waiting_page), None, None);
+                Flow::Pause
             }
-            (Admission::Serve(request), inquiry) => {
-                self.hold(stream, head, headers, request, inquiry, now);
-                Ok(Flow::Pause)
-            }
-            (Admission::Refuse(reason), _) => Err(reason),
-            (Admission::Pass, _) => {
+            Admission::Pass => {
                 // The internal listener trusts this header, whichever route leads there.
-                if head.ticket.is_some() && self.config.replay.is_some() {
+                if incoming.head.ticket.is_some() && self.config.replay.is_some() {
                     self.host.remove_request_header(headers::TICKET);
                 }
                 self.count(Count::Passed);
-                Ok(Flow::Continue)
+                Flow::Continue
             }
         }
     }
 
     fn serve(
         &mut self,
-        stream: StreamId,
-        head: &RequestHead,
-        all_headers: &H::Pairs,
+        incoming: &Incoming<H::Pairs>,
         request: Request,
         known: Option<Arc<Target>>,
-        now: Millis,
-    ) -> Result<Flow, Reason> {
+    ) -> Flow {
+        let Incoming { stream, head, now, .. } = *incoming;
         if !head.rouse_headers.is_empty() || head.is_websocket {
             self.mend_headers(head);
         }
@@ -126,19 +123,22 @@ impl<H: Host> Worker<H> {
             // Under `existing`, a control plane may answer for a service only until it is awake.
             if self.config.routing == Routing::Address && !self.host.leads_to_a_cluster() {
                 self.count(Count::Passed);
-                return Ok(Flow::Continue);
+                return Flow::Continue;
             }
-            self.hold(stream, head, all_headers, request, None, now);
-            return Ok(Flow::Pause);
+            self.hold(incoming, request, None);
+            return Flow::Pause;
         };
-        self.route(stream, &request, &target, now)?;
+        if let Err(reason) = self.route(stream, &request, &target, now) {
+            self.refuse(reason, request.form, None, None);
+            return Flow::Pause;
+        }
         self.count(Count::Cached);
         // Any other request fits the replay buffer, so no stale response to it can come this far.
         if request.body_bytes.is_none() || head.is_upgrade {
             let (endpoint, form) = (request.endpoint(), request.form);
             self.sent.insert(stream, Sent { endpoint, form, time_held: None, cost: 0 });
         }
-        Ok(Flow::Continue)
+        Flow::Continue
     }
 
     #[cold]
