@@ -18,6 +18,9 @@ mod sleep;
 mod store;
 mod world;
 
+// What `activity` takes from the rest of the filter.
+use foldhash as tables;
+
 pub use self::{
     gateway::{Client, Gateway},
     history::{History, Limits, Story, ms},
