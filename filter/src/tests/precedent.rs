@@ -169,16 +169,21 @@ fn the_precedents_have_a_bound() {
 
 #[case]
 fn a_precedent_takes_no_other_actors_route_from_its_host() {
-    let mut envoy = Envoy::with(json!({"replay": {"listener": "outer"}}));
-    let visits = [(&[][..], "10.0.0.1:80"), (&[("actor", "b")], "10.0.0.2:80")];
-    for (metadata, address) in visits {
+    let mut envoy =
+        Envoy::with(json!({"actor_header": "x-actor", "replay": {"listener": "outer"}}));
+    let visits = [
+        (&[HOST][..], &[][..], "10.0.0.1:80"),
+        (&[HOST, ("x-actor", "b")], &[], "10.0.0.2:80"),
+        (&[HOST], &[("actor", "c")], "10.0.0.3:80"),
+    ];
+    for (headers, metadata, address) in visits {
         envoy.record().route_metadata = mock::headers(metadata);
-        envoy.request(&[HOST]);
+        envoy.request(headers);
         envoy.answer(route(address, 10_000, false));
     }
-    for (metadata, address) in visits.repeat(3) {
+    for (headers, metadata, address) in visits.repeat(3) {
         envoy.record().route_metadata = mock::headers(metadata);
-        let id = envoy.request(&[HOST]);
+        let id = envoy.request(headers);
         assert_eq!(envoy.stream(id).upstream.unwrap().0, address);
     }
 }
