@@ -80,7 +80,7 @@ impl<'a, P: Pairs> Arrival<'a, P> {
         let form = form(config, head, entry.waiting_page);
         let rule = passive::first_match(&entry.passive, head.method, naming.path, self.headers);
         let may_wake =
-            || !entry.wakes_only_on_navigation || form == Form::Poll || head.is_page_load();
+            || !entry.wakes_only_on_navigation || form == Form::Poll || head.is_navigation();
         let is_ordinary =
             route.wake.unwrap_or_else(|| rule.is_none() && !is_no_wake_path(config, naming.path));
         let mode = match hold {
@@ -116,6 +116,7 @@ impl<'a, P: Pairs> Arrival<'a, P> {
             failed_address: None,
             waited: false,
             returns,
+            client: None,
         })
     }
 }

@@ -20,6 +20,9 @@ const ADDRESS_STATE: &str = "envoy.network.transport_socket.original_dst_address
 const POOL_STATE: &str = "envoy.network.upstream_server_name";
 const IDENTITY_STATE: &str = "envoy.network.upstream_subject_alt_names";
 
+/// Envoy keys its pools by this list too. A server with TLS ignores a protocol that it does not know.
+const PROTOCOLS_STATE: &str = "envoy.network.application_protocols";
+
 /// After this, a refresh that has had no answer is tried again.
 pub const REFRESH_INTERVAL: Millis = 1000;
 const REMEMBERED_WAKES: usize = 20_000;
@@ -39,6 +42,27 @@ pub struct Target {
     /// Rouse puts it to sleep, and so has to hear of its use.
     pub is_managed: bool,
     pub filter_state: Vec<State>,
+    /// The settings that `filter_state` was encoded for.
+    server_naming: ServerNaming,
+}
+
+/// What a filter's config puts in the server name. Configs that share a cache may differ in it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum ServerNaming {
+    /// The cluster's own server name is kept.
+    Kept,
+    Actor,
+    ActorAndWake,
+}
+
+impl ServerNaming {
+    fn of(config: &Config) -> Self {
+        match config.pool_key {
+            _ if config.keep_sni => Self::Kept,
+            Some(PoolKey::ServerName) => Self::ActorAndWake,
+            Some(PoolKey::FilterState) | None => Self::Actor,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -69,11 +93,13 @@ impl Target {
             Some(space) => [actor.name(), ".", space].concat(),
             None => actor.name().to_owned(),
         };
-        if config.pool_key == Some(PoolKey::ServerName) && wake > 0 {
-            server_name.extend(["~", itoa::Buffer::new().format(wake)]);
-        }
-        if config.keep_sni {
-            server_name.clear();
+        let server_naming = ServerNaming::of(config);
+        match server_naming {
+            ServerNaming::Kept => server_name.clear(),
+            ServerNaming::ActorAndWake if wake > 0 => {
+                server_name.extend(["~", itoa::Buffer::new().format(wake)])
+            }
+            ServerNaming::ActorAndWake | ServerNaming::Actor => {}
         }
         let Place { address, identity } = place;
         let states = [
@@ -83,7 +109,32 @@ impl Target {
         ];
         let given = states.into_iter().filter(|(_, value)| !value.is_empty());
         let filter_state = given.map(|(key, value)| State::new(key, value)).collect();
-        Self { address, wake, is_managed: false, filter_state }
+        Self { address, wake, is_managed: false, filter_state, server_naming }
+    }
+
+    /// Returns whether the target was encoded for a config that names servers as this one does.
+    pub fn suits(&self, config: &Config) -> bool {
+        self.server_naming == ServerNaming::of(config)
+    }
+
+    /// Returns the same target, encoded for another config.
+    #[cold]
+    pub fn encoded_for(&self, actor: &ActorId, config: &Config) -> Self {
+        let identity = self.filter_state.iter().find(|state| state.key == IDENTITY_STATE);
+        let identity = identity.map(|state| state.value.clone()).unwrap_or_default();
+        let place = Place { address: self.address.clone(), identity };
+        Self { is_managed: self.is_managed, ..Self::new(actor, place, config, self.wake) }
+    }
+
+    /// Returns the same target, with a connection pool that only this client's connection uses.
+    #[cold]
+    pub fn for_client(&self, client: u64, is_grpc: bool) -> Self {
+        let protocol = if is_grpc { "h2" } else { "http/1.1" };
+        let mut private = self.clone();
+        private
+            .filter_state
+            .push(State::new(PROTOCOLS_STATE, format!("{protocol},rouse-client-{client}")));
+        private
     }
 
     /// The same machine's. `address` stays, since it is what a replay tells the coordinator.

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use rouse_proto::{LARGEST_CONTEXT, STALE_HEADERS, TRACE_HEADERS, normalize_host};
 
-use crate::{hold, passive::contains};
+use crate::{hold, lookalikes::has_odd_punctuation, passive::contains};
 
 pub const HOLD: &str = "x-rouse-hold-ms";
 pub const HELD: &str = "x-rouse-held-ms";
@@ -14,6 +14,9 @@ pub const TICKET: &str = "x-rouse-replay";
 pub const POLL: &str = "x-rouse-wait";
 pub const WEBSOCKET_KEY: &str = "sec-websocket-key";
 pub const GRPC_TIMEOUT: &str = "grpc-timeout";
+
+/// The authentication schemes that log in a whole connection, and not just one request.
+const CONNECTION_SCHEMES: [&str; 5] = ["ntlm", "negotiate", "kerberos", "credssp", "nego2"];
 
 const LONGEST_TRACE_VALUE: usize = 512;
 const LONGEST_ORIGIN: usize = 120;
@@ -40,6 +43,10 @@ pub struct RequestHead<'a> {
     pub ticket: Option<&'a [u8]>,
     /// The names of all `x-rouse-*` headers.
     pub rouse_headers: Vec<&'a str>,
+    /// The names that may be lookalikes of the gateway's own headers, such as `x_real_ip`.
+    pub odd_names: Vec<&'a str>,
+    /// Whether the request logs in by a scheme that binds its user to the connection.
+    pub logs_in_connection: bool,
     pub is_poll: bool,
     fetch_mode: Option<&'a [u8]>,
     accept: &'a [u8],
@@ -72,11 +79,15 @@ impl<'a> RequestHead<'a> {
                 b"sec-fetch-mode" => head.fetch_mode = Some(value),
                 b"accept" => head.accept = value,
                 b"expect" => head.expects_continue = true,
+                b"authorization" | b"proxy-authorization" => {
+                    head.logs_in_connection |= has_connection_scheme(value)
+                }
                 b":path" => head.path = value,
                 b"content-type" => head.is_grpc = is_grpc(value),
                 b"content-length" => head.content_length = hold::parse_number(value),
                 _ if name == GRPC_TIMEOUT.as_bytes() => set_once(&mut head.grpc_timeout, value),
                 _ if name.starts_with(b"x-rouse-") => head.read_rouse_header(name, value),
+                _ if has_odd_punctuation(name) => head.odd_names.extend(str::from_utf8(name)),
                 _ => {
                     let mut slots = TRACE_HEADERS.iter().zip(&mut head.trace);
                     if let Some((_, slot)) = slots.find(|(header, _)| header.as_bytes() == name) {
@@ -102,10 +113,16 @@ impl<'a> RequestHead<'a> {
         self.method == b"CONNECT"
     }
 
-    /// Browsers say so only to HTTPS and to localhost.
+    /// Returns whether a browser is loading a page, which it can safely do again.
     pub fn is_page_load(&self) -> bool {
+        self.method == b"GET" && self.is_navigation()
+    }
+
+    /// Returns whether a browser is loading a page or submitting a form. Browsers say so only to
+    /// HTTPS and to localhost, and elsewhere it shows in their asking for HTML.
+    pub fn is_navigation(&self) -> bool {
         let wants_html = || contains(self.accept, "text/html");
-        self.method == b"GET"
+        matches!(self.method, b"GET" | b"POST")
             && !self.is_upgrade
             && self.fetch_mode.map_or_else(wants_html, |mode| mode == b"navigate")
     }
@@ -171,6 +188,18 @@ fn set_once<'a>(slot: &mut Option<&'a [u8]>, value: &'a [u8]) {
     *slot = Some(if slot.is_some() { b"" } else { value });
 }
 
+/// Looks at each of the credentials, since a proxy may have joined several with commas.
+#[inline(never)]
+fn has_connection_scheme(credentials: &[u8]) -> bool {
+    credentials.split(|byte| *byte == b',').map(<[u8]>::trim_ascii_start).any(|one| {
+        let starts_with = |scheme: &str| {
+            one.get(..scheme.len())
+                .is_some_and(|start| start.eq_ignore_ascii_case(scheme.as_bytes()))
+        };
+        CONNECTION_SCHEMES.into_iter().any(starts_with)
+    })
+}
+
 /// Envoy's own test, which leaves gRPC-Web out.
 fn is_grpc(content_type: &[u8]) -> bool {
     matches!(content_type.strip_prefix(b"application/grpc"), Some([] | [b'+', ..]))
@@ -185,6 +214,8 @@ pub struct ResponseHead {
     /// A replay has already refused the request.
     pub has_reason: bool,
     pub held: Option<u64>,
+    /// Whether the status is below 300.
+    pub is_success: bool,
 }
 
 impl ResponseHead {
@@ -193,6 +224,7 @@ impl ResponseHead {
         for (name, value) in pairs {
             match (name, value) {
                 (b":status", b"503") | (b"grpc-status", b"14") => head.is_unavailable = true,
+                (b":status", [b'1' | b'2', ..]) => head.is_success = true,
                 _ if name == REASON.as_bytes() => head.has_reason = true,
                 _ if name == HELD.as_bytes() => head.held = hold::parse_number(value),
                 _ => head.is_stale |= STALE_HEADERS.iter().any(|stale| stale.as_bytes() == name),

@@ -67,6 +67,8 @@ pub trait Host {
     /// Not if Envoy is going to answer by itself: with a direct response, a redirect or a 404.
     fn leads_to_a_cluster(&self) -> bool;
     fn body_progress(&self) -> BodyProgress;
+    /// Returns Envoy's number for the client's connection, which no other connection ever has.
+    fn connection_id(&self) -> Option<u64>;
     fn set_request_header(&self, name: &str, value: &str);
     fn remove_request_header(&self, name: &str);
     /// For the rest of Envoy to read, as `wasm.NAME` in filter state.
@@ -79,5 +81,7 @@ pub trait Host {
 
     fn response_headers(&self) -> Self::Pairs;
     fn set_response_header(&self, name: &str, value: &str);
+    /// Lets a response end, after the worker has answered its headers with `Flow::Linger`.
+    fn resume_response(&self);
     fn could_not_connect(&self) -> bool;
 }

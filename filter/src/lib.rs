@@ -20,6 +20,7 @@ pub mod directory;
 pub mod headers;
 pub mod hold;
 pub mod host;
+pub mod lookalikes;
 pub mod naming;
 pub mod obstacles;
 pub mod page;

@@ -27,6 +27,9 @@ pub struct Request {
     pub waited: bool,
     /// How often it has come back to a gateway from an address of this same actor.
     pub returns: u8,
+    /// The number of the client's connection, if the request logs that connection in. It is then
+    /// sent only on connections to the actor that no other client uses.
+    pub client: Option<u64>,
 }
 
 impl Request {

@@ -10,6 +10,7 @@ use crate::{Millis, hold, refusal::Form, request::Request};
 const RETURNS: &str = " +";
 const FORM: &str = " ~";
 const ASLEEP: &str = " =";
+const CLIENT: &str = " #";
 const FORMS: [Form; 5] = [Form::Json, Form::Grpc, Form::Page, Form::WaitingPage, Form::Poll];
 
 /// A request as it was when it was sent to an address.
@@ -41,6 +42,9 @@ impl Ticket {
                 push_number(&mut text, mark, number.into());
             }
         }
+        if let Some(client) = request.client {
+            push_number(&mut text, CLIENT, client);
+        }
         text
     }
 
@@ -67,6 +71,7 @@ impl Ticket {
             returns: marked_number(RETURNS)?.try_into().ok()?,
             form: *FORMS.get(usize::from(marked_number(FORM)?))?,
             asleep_status: Some(marked_number(ASLEEP)?).filter(|status| *status > 0),
+            client: marked(CLIENT).map(str::parse).transpose().ok()?,
             body_bytes: None,
             is_tunnel: false,
         }))

@@ -33,6 +33,27 @@ pub const LARGEST_CONTEXT: usize = 4096;
 /// Response headers by which an address says that it did not act on a request.
 pub const STALE_HEADERS: [&str; 2] = ["x-rouse-stale", "x-ate-assignment-stale"];
 
+/// Request headers in which a proxy tells a server who the client is, and how it was reached.
+/// Servers believe them, so a gateway with no proxy in front removes those that a client sends.
+pub const FORWARDING_HEADERS: [&str; 16] = [
+    "forwarded",
+    "x-forwarded-for",
+    "x-forwarded-host",
+    "x-forwarded-port",
+    "x-forwarded-prefix",
+    "x-forwarded-protocol",
+    "x-forwarded-scheme",
+    "x-forwarded-server",
+    "x-forwarded-ssl",
+    "x-original-forwarded-for",
+    "x-real-ip",
+    "x-client-ip",
+    "x-cluster-client-ip",
+    "client-ip",
+    "true-client-ip",
+    "cf-connecting-ip",
+];
+
 /// A configured origin as browsers send it, or `*`. `None` if it is neither.
 pub fn origin(text: &str) -> Option<String> {
     let text = text.strip_suffix('/').unwrap_or(text).to_ascii_lowercase();

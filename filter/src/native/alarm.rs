@@ -1,6 +1,7 @@
 //! Envoy gives a module no timer, so one thread of its own rings the others when their work is due.
 
 use std::{
+    panic::catch_unwind,
     sync::{
         Arc, LazyLock, Weak,
         atomic::{AtomicBool, AtomicU64, Ordering::SeqCst},
@@ -23,7 +24,10 @@ const NEVER: Millis = Millis::MAX;
 static ALARMS: Lock<Vec<Weak<Alarm>>> = Lock::new(Vec::new());
 /// There may be new work since the thread last looked.
 static IS_WANTED: AtomicBool = AtomicBool::new(false);
-static THREAD: LazyLock<Thread> = LazyLock::new(|| thread::spawn(keep_ringing).thread().clone());
+static THREAD: LazyLock<Thread> = LazyLock::new(|| {
+    // Every held request depends on this thread, so it starts over after a panic.
+    thread::spawn(|| while catch_unwind(keep_ringing).is_err() {}).thread().clone()
+});
 
 pub fn now() -> Millis {
     /// So that 0 is long ago, as it is on the system's clock.
@@ -46,10 +50,9 @@ fn keep_ringing() {
         thread::sleep(if is_busy { TICK } else { SLOW_TICK });
         is_busy = false;
         let (mut has_work, now) = (IS_WANTED.swap(false, SeqCst), now());
-        let (mut all, mut served) = (ALARMS.lock(), Vec::new());
-        all.retain(|alarm| alarm.strong_count() > 0);
+        let mut served = Vec::new();
         // Errands go to the newest config alone, since the older ones may be on their way out.
-        for alarm in all.iter().rev().filter_map(Weak::upgrade) {
+        for alarm in live_alarms().iter().rev() {
             let shared = alarm.shared.as_ref().map(Arc::as_ptr);
             if shared.is_none_or(|shared| !served.contains(&shared)) {
                 served.extend(shared);
@@ -58,12 +61,20 @@ fn keep_ringing() {
                 is_busy |= due <= now || alarm.due.load(SeqCst) != NEVER;
             }
         }
-        drop(all);
+
         if !has_work {
             thread::park();
             is_busy = true;
         }
     }
+}
+
+/// Returns a copy of the list. A ring can destroy a config, which waits for the main thread, and
+/// the main thread takes the list's lock to add an alarm.
+fn live_alarms() -> Vec<Arc<Alarm>> {
+    let mut all = ALARMS.lock();
+    all.retain(|alarm| alarm.strong_count() > 0);
+    all.iter().filter_map(Weak::upgrade).collect()
 }
 
 pub struct Alarm {

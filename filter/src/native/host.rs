@@ -18,7 +18,7 @@ use super::{
     abi::{self, Callout, Filter, Headers, Level},
     alarm,
     plugin::{Metric, Plugin},
-    station::Stream,
+    stream::Stream,
     texts::Texts,
 };
 use crate::{
@@ -50,6 +50,7 @@ pub struct NativeHost {
 pub enum Act {
     Resume,
     Refuse(Refusal, String),
+    ResumeResponse,
 }
 
 impl NativeHost {
@@ -200,6 +201,10 @@ impl Host for Rc<NativeHost> {
         BodyProgress { bytes: self.ask(Filter::buffered_bytes) as u64, is_complete }
     }
 
+    fn connection_id(&self) -> Option<u64> {
+        self.ask(Filter::connection_id)
+    }
+
     fn set_request_header(&self, name: &str, value: &str) {
         self.change_request_header(name, Some(value));
     }
@@ -232,6 +237,10 @@ impl Host for Rc<NativeHost> {
 
     fn set_response_header(&self, name: &str, value: &str) {
         self.ask(|envoy| envoy.set_header(Headers::Response, name, Some(value)));
+    }
+
+    fn resume_response(&self) {
+        self.put_off(Act::ResumeResponse);
     }
 
     fn could_not_connect(&self) -> bool {

@@ -6,4 +6,5 @@ mod alarm;
 mod host;
 mod plugin;
 mod station;
+mod stream;
 mod texts;

@@ -11,29 +11,16 @@ use super::{
     alarm::{self, Alarm},
     host::{Act, NativeHost},
     plugin::Plugin,
+    stream::Stream,
 };
-use crate::{
-    config::Config,
-    host::StreamId,
-    refusal::Refusal,
-    worker::{Flow, Worker},
-};
+use crate::{config::Config, host::StreamId, worker::Worker};
 
 pub struct Station {
-    worker: RefCell<Worker<Rc<NativeHost>>>,
-    host: Rc<NativeHost>,
+    pub worker: RefCell<Worker<Rc<NativeHost>>>,
+    pub host: Rc<NativeHost>,
     /// Envoy can ring this thread only through one of its requests, which is the `ringer`.
-    timers: Arc<Alarm>,
-    ringer: Cell<Option<StreamId>>,
-}
-
-pub struct Stream {
-    pub id: StreamId,
-    pub envoy: Filter,
-    pub is_paused: Cell<bool>,
-    pub has_whole_body: Cell<bool>,
-    pub has_called: Cell<bool>,
-    station: Rc<Station>,
+    pub timers: Arc<Alarm>,
+    pub ringer: Cell<Option<StreamId>>,
 }
 
 impl Station {
@@ -46,9 +33,7 @@ impl Station {
     pub fn open(self: Rc<Self>, envoy: Filter) -> Rc<Stream> {
         let mut streams = self.host.streams.borrow_mut();
         let id = streams.vacant_key() as StreamId;
-        let [is_paused, has_whole_body, has_called] = Default::default();
-        let station = self.clone();
-        let stream = Rc::new(Stream { id, envoy, is_paused, has_whole_body, has_called, station });
+        let stream = Rc::new(Stream::new(id, envoy, self.clone()));
         streams.insert(stream.clone());
         stream
     }
@@ -66,7 +51,7 @@ impl Station {
     }
 
     /// `None` if the worker is busy, which only a hook from inside a host call could find.
-    fn work<T>(
+    pub fn work<T>(
         &self,
         stream: Option<&Rc<Stream>>,
         job: impl FnOnce(&mut Worker<Rc<NativeHost>>) -> T,
@@ -109,75 +94,12 @@ impl Station {
     #[cold]
     fn carry_out(&self) {
         for (stream, act) in self.host.put_off.take() {
-            stream.is_paused.set(!matches!(act, Act::Resume));
             match act {
-                Act::Resume => stream.envoy.resume(),
-                Act::Refuse(refusal, details) => stream.envoy.refuse(&refusal, &details),
+                Act::Resume => stream.resume(),
+                Act::Refuse(refusal, details) => stream.refuse(refusal, details),
+                Act::ResumeResponse => stream.resume_response(),
             }
         }
-    }
-}
-
-impl Stream {
-    pub fn on_request_headers(self: &Rc<Self>, is_whole: bool) -> Flow {
-        let job = |worker: &mut Worker<_>| worker.on_request_headers(self.id, is_whole);
-        let flow = self.station.work(Some(self), job).unwrap_or(Flow::Pause);
-        self.is_paused.set(flow == Flow::Pause);
-        self.on_request_body(is_whole)
-    }
-
-    pub fn on_request_body(&self, is_last: bool) -> Flow {
-        self.has_whole_body.set(is_last);
-        if self.is_paused.get() { Flow::Pause } else { Flow::Continue }
-    }
-
-    pub fn on_response_headers(self: &Rc<Self>) -> Flow {
-        if !self.station.worker.try_borrow().is_ok_and(|worker| worker.is_watching(self.id)) {
-            return Flow::Continue;
-        }
-        let job = |worker: &mut Worker<_>| worker.on_response_headers(self.id);
-        self.station.work(Some(self), job).unwrap_or(Flow::Continue)
-    }
-
-    pub fn on_answer(self: &Rc<Self>, callout: u64, body: &[u8]) {
-        self.station.on_answer(Some(self), callout, body);
-    }
-
-    pub fn on_timers_due(self: &Rc<Self>) {
-        self.station.timers.hear();
-        self.station.work(Some(self), Worker::run_timers);
-    }
-
-    /// Fails the request that the worker was busy with, which may be another.
-    pub fn on_panic(self: &Rc<Self>) {
-        const INTERNAL: u8 = 13;
-        let stream = self.station.host.current.take().unwrap_or_else(|| self.clone());
-        let refusal = Refusal { grpc_status: Some(INTERNAL), ..Refusal::empty(500) };
-        stream.envoy.refuse(&refusal, "rouse_panicked");
-    }
-
-    pub fn on_end(self: &Rc<Self>) {
-        let Station { host, timers, ringer, .. } = &*self.station;
-        host.streams.borrow_mut().try_remove(self.id as usize);
-        if ringer.get() == Some(self.id) {
-            timers.attach(None);
-            ringer.set(None);
-        }
-        self.station.work(Some(self), |worker| {
-            worker.on_stream_end(self.id);
-            if self.has_called.get() {
-                self.fail_calls(worker);
-            }
-        });
-    }
-
-    /// Envoy cancels them without a word.
-    #[cold]
-    fn fail_calls(&self, worker: &mut Worker<Rc<NativeHost>>) {
-        let own = (Some(self.id), 0)..=(Some(self.id), u64::MAX);
-        let calls = &self.station.host.calls;
-        let calls: Vec<_> = calls.borrow_mut().extract_if(own, |_, _| true).collect();
-        calls.into_iter().for_each(|(_, call)| worker.on_answer(call, None));
     }
 }
 

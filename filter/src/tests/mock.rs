@@ -38,7 +38,10 @@ pub struct Stream {
     pub state: Headers,
     pub body: BodyProgress,
     pub upstream: Option<(String, Vec<u8>)>,
+    /// The values of all the filter state that chooses the connection.
+    pub upstream_state: Vec<String>,
     pub is_paused: bool,
+    pub is_lingering: bool,
     pub refusal: Option<String>,
     pub answer: Option<(u16, Headers, String)>,
 }
@@ -58,6 +61,8 @@ pub struct SentCall {
 pub struct Record {
     pub now: Millis,
     pub is_ticking: bool,
+    /// The connection that the next request comes on.
+    pub connection: u64,
     pub streams: BTreeMap<StreamId, Stream>,
     pub route_metadata: Headers,
     pub calls: Vec<SentCall>,
@@ -170,6 +175,10 @@ impl Host for Mock {
         self.current(|stream| stream.body)
     }
 
+    fn connection_id(&self) -> Option<u64> {
+        Some(self.0.borrow().connection)
+    }
+
     fn set_request_header(&self, name: &str, value: &str) {
         self.current(|stream| stream.request.insert(name.into(), value.into()));
     }
@@ -183,7 +192,10 @@ impl Host for Mock {
     }
 
     fn set_upstream(&self, target: &Target) -> bool {
-        let upstream = (target.address.clone(), target.filter_state[1].encoded.clone());
+        let pool = target.filter_state.get(1).map(|state| state.encoded.clone());
+        let upstream = (target.address.clone(), pool.unwrap_or_default());
+        let values = target.filter_state.iter().map(|state| state.value.clone());
+        self.current(|stream| stream.upstream_state = values.collect());
         self.current(|stream| stream.upstream.replace(upstream).is_none())
     }
 
@@ -203,6 +215,10 @@ impl Host for Mock {
 
     fn set_response_header(&self, name: &str, value: &str) {
         self.current(|stream| stream.response.insert(name.into(), value.into()));
+    }
+
+    fn resume_response(&self) {
+        self.current(|stream| assert!(std::mem::take(&mut stream.is_lingering)));
     }
 
     fn could_not_connect(&self) -> bool {
@@ -255,7 +271,8 @@ impl Envoy {
     pub fn respond(&mut self, id: StreamId, pairs: &[(&str, &str)]) {
         self.host.enter(id);
         self.host.current(|stream| stream.response = headers(pairs));
-        self.worker.on_response_headers(id);
+        let flow = self.worker.on_response_headers(id);
+        self.host.current(|stream| stream.is_lingering = flow == Flow::Linger);
     }
 
     pub fn end(&mut self, id: StreamId) {

@@ -4,6 +4,7 @@ mod activity;
 mod admit;
 mod browsers;
 mod cache;
+mod clients_apart;
 mod config;
 mod directory;
 mod formats;

@@ -90,13 +90,13 @@ impl HttpContext for Stream {
     fn on_http_request_headers(&mut self, _: usize, is_whole: bool) -> Action {
         match self.worker.with(|worker| worker.on_request_headers(self.id, is_whole)) {
             Some(Flow::Continue) => Action::Continue,
-            Some(Flow::Pause) | None => Action::Pause,
+            Some(Flow::Pause | Flow::Linger) | None => Action::Pause,
         }
     }
 
     fn on_http_response_headers(&mut self, _: usize, _: bool) -> Action {
         match self.worker.with(|worker| worker.on_response_headers(self.id)) {
-            Some(Flow::Pause) => Action::Pause,
+            Some(Flow::Pause | Flow::Linger) => Action::Pause,
             Some(Flow::Continue) | None => Action::Continue,
         }
     }

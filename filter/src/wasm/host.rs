@@ -113,6 +113,10 @@ impl Host for WasmHost {
         BodyProgress { bytes: u64::from_le_bytes(size), is_complete }
     }
 
+    fn connection_id(&self) -> Option<u64> {
+        abi::property(b"connection_id").first_chunk().copied().map(u64::from_le_bytes)
+    }
+
     fn set_request_header(&self, name: &str, value: &str) {
         let _ = hostcalls::set_map_value(MapType::HttpRequestHeaders, name, Some(value));
     }
@@ -146,6 +150,10 @@ impl Host for WasmHost {
 
     fn set_response_header(&self, name: &str, value: &str) {
         let _ = hostcalls::set_map_value(MapType::HttpResponseHeaders, name, Some(value));
+    }
+
+    fn resume_response(&self) {
+        let _ = hostcalls::resume_http_response();
     }
 
     fn could_not_connect(&self) -> bool {

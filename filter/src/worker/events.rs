@@ -51,6 +51,7 @@ impl<H: Host> Worker<H> {
                 }
             }
             Caller::Report(batch) => self.on_report_answer(&batch, body, now),
+            Caller::Review { called, .. } => self.end_streams_of_sleepers(body, called),
             Caller::Peek(_, actor) => {
                 let response = PeekResponse::decode(body).unwrap_or_default();
                 if let Some(reason) = Reason::from_name(&response.reason) {
@@ -84,6 +85,8 @@ impl<H: Host> Worker<H> {
     pub fn run_timers(&mut self) {
         let now = self.host.now();
         self.send_peeks(now);
+        self.review_passive_streams(now);
+        self.check_lingering(now);
         while let Some(stream) = pop_due(&mut self.weighings, now) {
             self.attend(stream, Occasion::WeighingIsDue);
         }
@@ -94,11 +97,12 @@ impl<H: Host> Worker<H> {
 
     /// When `run_timers` next has work, and for which request.
     pub fn next_timer(&self) -> Option<(Millis, StreamId)> {
-        [&self.retries, &self.peeks, &self.weighings]
+        let timers = [&self.retries, &self.peeks, &self.weighings, &self.uploads.checks];
+        timers
             .iter()
-            .filter_map(|t| t.first())
+            .filter_map(|timers| timers.first().copied())
+            .chain(self.passive.next_review())
             .min()
-            .copied()
     }
 
     /// Whether anything had been counted.

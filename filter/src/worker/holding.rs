@@ -160,6 +160,10 @@ impl<H: Host> Worker<H> {
                 Step::Refuse(reason) => {
                     self.stop_holding(stream, &held);
                     self.refund(&held.wait.request.actor, held.cost);
+                    // A refusal at the deadline has no time left to wait for the upload.
+                    if reason.is_transient() {
+                        self.uploads.forget(stream);
+                    }
                     return self.refuse_held(&held, reason, now);
                 }
             };
@@ -176,7 +180,7 @@ impl<H: Host> Worker<H> {
         now: Millis,
     ) -> Result<(), Reason> {
         let request @ Request { actor, form, .. } = &held.wait.request;
-        if request.waited && self.config.pool_key.is_some() {
+        if request.waited {
             self.shared.lock().wakes.note(actor, held.wait.started, now);
         }
         let target = self.learn(&request.endpoint(), route, now);

@@ -7,6 +7,8 @@ mod asking;
 mod counters;
 mod events;
 mod holding;
+mod lingering;
+mod passive_streams;
 mod reporting;
 mod requests;
 mod routing;

@@ -39,12 +39,17 @@ impl<H: Host> Worker<H> {
                 self.shared.lock().activity.send(actor, is_replay, target.is_managed, now);
             self.present.insert(stream, presence);
             self.keep_ticking();
+        } else if target.is_managed {
+            self.passive.add(stream, request, now);
+            self.keep_ticking();
         }
     }
 
     pub(super) fn note_end(&mut self, stream: StreamId) {
         if let Some(presence) = self.present.remove(&stream) {
             self.shared.lock().activity.end(&presence);
+        } else {
+            self.passive.remove(stream);
         }
     }
 

@@ -17,6 +17,7 @@ use crate::{
     directory::Entry,
     headers::{self, RequestHead, ResponseHead},
     host::{Host, Pairs, StreamId},
+    lookalikes::is_lookalike,
     request::Request,
 };
 
@@ -25,6 +26,8 @@ pub enum Flow {
     Continue,
     /// Until the worker resumes or refuses it, which it may have done already.
     Pause,
+    /// The response must not end until the worker calls `Host::resume_response`.
+    Linger,
 }
 
 /// What cannot be read from a request again later.
@@ -66,6 +69,9 @@ impl<H: Host> Worker<H> {
         if self.config.is_internal() {
             return self.act_on(readmit(&head, start.time), incoming, None);
         }
+        if head.has_body {
+            self.uploads.note(stream, &head);
+        }
         let metadata = self.metadata();
         if metadata.is_empty()
             && entry.is_none()
@@ -95,6 +101,7 @@ impl<H: Host> Worker<H> {
                 if incoming.head.ticket.is_some() && self.config.replay.is_some() {
                     self.host.remove_request_header(headers::TICKET);
                 }
+                self.uploads.forget(incoming.stream);
                 self.count(Count::Passed);
                 Flow::Continue
             }
@@ -104,12 +111,16 @@ impl<H: Host> Worker<H> {
     fn serve(
         &mut self,
         incoming: &Incoming<H::Pairs>,
-        request: Request,
+        mut request: Request,
         known: Option<Arc<Target>>,
     ) -> Flow {
         let Incoming { stream, head, now, .. } = *incoming;
-        if !head.rouse_headers.is_empty() || head.is_websocket {
+        if !head.rouse_headers.is_empty() || !head.odd_names.is_empty() || head.is_websocket {
             self.mend_headers(head);
+        }
+        if head.logs_in_connection && request.replays == 0 {
+            // A number that is drawn at random keeps the login private too, though it cannot finish.
+            request.client = Some(self.host.connection_id().unwrap_or_else(|| self.rng.u64(..)));
         }
         if self.config.log_actor {
             self.host.set_state("rouse.actor", request.actor.as_str());
@@ -143,7 +154,8 @@ impl<H: Host> Worker<H> {
 
     #[cold]
     fn mend_headers(&mut self, head: &RequestHead) {
-        for name in &head.rouse_headers {
+        let lookalikes = head.odd_names.iter().filter(|name| is_lookalike(name, &self.config));
+        for name in head.rouse_headers.iter().chain(lookalikes) {
             self.host.remove_request_header(name);
         }
         // A WebSocket over HTTP/2 has no key, and an HTTP/1 server needs one.
@@ -154,18 +166,26 @@ impl<H: Host> Worker<H> {
     }
 
     pub fn on_response_headers(&mut self, stream: StreamId) -> Flow {
-        if self.is_watching(stream) { self.check_response(stream) } else { Flow::Continue }
+        if !self.is_watching(stream) {
+            return Flow::Continue;
+        }
+        match self.check_response(stream) {
+            Flow::Continue if self.answers_upload_early(stream) => Flow::Linger,
+            flow => flow,
+        }
     }
 
-    /// Whether its response has to be seen.
+    /// Returns whether the worker has to see the stream's response.
     pub fn is_watching(&self, stream: StreamId) -> bool {
-        self.sent.contains_key(&stream) || self.held.contains_key(&stream)
+        self.sent.contains_key(&stream)
+            || self.held.contains_key(&stream)
+            || self.uploads.contains(stream)
     }
 
     #[cold]
     fn check_response(&mut self, stream: StreamId) -> Flow {
         let Some(Sent { endpoint, form, time_held, cost }) = self.sent.remove(&stream) else {
-            // It is still held, so Envoy has answered by itself, after a timeout or a bad frame.
+            // If it is still held, Envoy has answered by itself, after a timeout or a bad frame.
             self.abandon(stream);
             return Flow::Continue;
         };
@@ -202,6 +222,7 @@ impl<H: Host> Worker<H> {
 
     #[cold]
     fn stop_watching(&mut self, stream: StreamId) {
+        self.uploads.forget(stream);
         self.abandon(stream);
         if let Some(Sent { endpoint, cost, .. }) = self.sent.remove(&stream) {
             self.refund(&endpoint.actor, cost);

@@ -14,6 +14,7 @@ use crate::{
     config::{PoolKey, Routing},
     headers::{self, RequestHead},
     host::{Host, StreamId},
+    refusal::Form,
     request::Request,
     ticket::Ticket,
     wait::Lent,
@@ -55,10 +56,9 @@ impl<H: Host> Worker<H> {
     ) -> Arc<Target> {
         let shared = &mut *self.shared.lock();
         let wake = shared.wakes.number(&endpoint.actor);
-        let target = Arc::new(Target {
-            is_managed,
-            ..Target::new(&endpoint.actor, place, &self.config, wake)
-        });
+        let mut target = Target::new(&endpoint.actor, place, &self.config, wake);
+        target.is_managed = is_managed;
+        let target = Arc::new(target);
         if let Some(cache) = &mut shared.cache {
             cache.put(endpoint, target.clone(), valid_until, now, &mut self.rng);
         }
@@ -98,13 +98,29 @@ impl<H: Host> Worker<H> {
         if self.config.pool_key == Some(PoolKey::FilterState) && target.wake > 0 {
             self.host.set_state("rouse.wake", itoa::Buffer::new().format(target.wake));
         }
-        let port = self.config.connect_port.filter(|_| request.is_tunnel);
-        if !self.host.set_upstream(port.map(|port| target.at_port(port)).as_ref().unwrap_or(target))
-        {
+        let is_usual = target.suits(&self.config) && !request.is_tunnel && request.client.is_none();
+        let is_set = match is_usual {
+            true => self.host.set_upstream(target),
+            false => self.host.set_upstream(&self.adapt(target, request)),
+        };
+        if !is_set {
             self.warn(|_| "rouse cannot set the upstream address; use Envoy 1.37 or later".into());
             return Err(Reason::StaleRoute);
         }
         Ok(())
+    }
+
+    /// Returns the target as this config and this request need it.
+    #[cold]
+    fn adapt(&self, target: &Target, request: &Request) -> Target {
+        let mut target = target.encoded_for(&request.actor, &self.config);
+        if let Some(port) = self.config.connect_port.filter(|_| request.is_tunnel) {
+            target = target.at_port(port);
+        }
+        match request.client {
+            Some(client) => target.for_client(client, request.form == Form::Grpc),
+            None => target,
+        }
     }
 
     #[inline(never)]

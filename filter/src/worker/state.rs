@@ -12,6 +12,8 @@ use rouse_proto::{ActorId, Endpoint};
 use super::{
     asking::Inquiry,
     counters::{Count, Counters},
+    lingering::Uploads,
+    passive_streams::PassiveStreams,
     shared::{Lock, Shared},
 };
 use crate::{
@@ -42,6 +44,8 @@ pub struct Worker<H> {
     pub(super) retries: Timers,
     pub(super) peeks: Timers,
     pub(super) weighings: Timers,
+    pub(super) uploads: Uploads,
+    pub(super) passive: PassiveStreams,
     pub(super) precedents: Precedents,
     pub(super) obstacles: Obstacles,
     pub(super) counters: Counters,
@@ -81,6 +85,7 @@ pub(super) enum Caller {
     Check { question: Question, called: Millis },
     Peek(StreamId, ActorId),
     Report(Batch),
+    Review { stream: StreamId, called: Millis },
 }
 
 impl<H: Host> Worker<H> {
@@ -95,6 +100,8 @@ impl<H: Host> Worker<H> {
             retries: Timers::new(),
             peeks: Timers::new(),
             weighings: Timers::new(),
+            uploads: Uploads::default(),
+            passive: PassiveStreams::default(),
             precedents: Precedents::default(),
             obstacles: Obstacles::default(),
             counters: Counters::define(&host),
@@ -137,7 +144,9 @@ impl<H: Host> Worker<H> {
         caller: Caller,
     ) -> Option<CallId> {
         let request = match caller {
-            Caller::Request(stream) | Caller::Peek(stream, _) => Some(stream),
+            Caller::Request(stream) | Caller::Peek(stream, _) | Caller::Review { stream, .. } => {
+                Some(stream)
+            }
             Caller::Refresh { .. } | Caller::Check { .. } | Caller::Report(_) => None,
         };
         let call = Call { cluster: Cluster::Usual, request, method, message, metadata, timeout };

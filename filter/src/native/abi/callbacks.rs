@@ -5,12 +5,17 @@ use std::{
     cell::Cell,
     ffi::c_void,
     ptr::{self, NonNull},
-    sync::atomic::{AtomicPtr, Ordering::SeqCst},
+    sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize, Ordering::SeqCst},
     thread::{self, ThreadId},
+    time::Duration,
 };
 
 use super::{Buffer, items};
-use crate::{Millis, native::texts::Texts, refusal::Refusal};
+use crate::{
+    Millis,
+    native::{alarm::now, texts::Texts},
+    refusal::Refusal,
+};
 
 #[repr(transparent)]
 #[derive(Clone, Copy)]
@@ -56,6 +61,7 @@ callbacks! {
     safe fn http_set_filter_state_typed(Live, Buffer, Buffer) -> bool;
     safe fn http_clear_route_cache(Live);
     safe fn http_filter_continue_decoding(Live);
+    safe fn http_filter_continue_encoding(Live);
     unsafe fn http_send_response(Live, u32, *const Pair, usize, Buffer, Buffer);
 }
 
@@ -63,6 +69,12 @@ const SUCCESS: u32 = 0;
 const ROUTE_METADATA: u32 = 1;
 const BUFFERED_REQUEST_BODY: u32 = 1;
 const RESPONSE_FLAGS: u32 = 17;
+const CONNECTION_ID: u32 = 28;
+
+/// Every call that a config makes has timed out by then.
+const LONGEST_CALL: Millis = 6000;
+/// Envoy still uses the config for a moment after it has delivered an answer.
+const AFTER_AN_ANSWER: Millis = 20;
 
 #[repr(u32)]
 #[derive(Clone, Copy)]
@@ -107,20 +119,54 @@ fn pairs<'a>(all: &'a [(&str, impl AsRef<[u8]>)]) -> Vec<Pair<'a>> {
     all.iter().map(|(name, value)| [Buffer::of(name), Buffer::of(value)]).collect()
 }
 
-/// Its methods work only on the main thread, and until Envoy destroys it.
-pub struct FilterConfig(AtomicPtr<c_void>, ThreadId);
+/// Envoy's side of a filter config. It works only on the main thread, until Envoy destroys it.
+pub struct FilterConfig {
+    pointer: AtomicPtr<c_void>,
+    main_thread: ThreadId,
+    calls_under_way: AtomicUsize,
+    last_answer: AtomicU64,
+}
 
 impl FilterConfig {
     pub(super) fn new(live: Live) -> Self {
-        Self(live.0.as_ptr().into(), thread::current().id())
+        let (calls_under_way, last_answer) = Default::default();
+        Self {
+            pointer: live.0.as_ptr().into(),
+            main_thread: thread::current().id(),
+            calls_under_way,
+            last_answer,
+        }
     }
 
+    /// Runs as Envoy begins to destroy the config, and returns once it may safely go on.
+    ///
+    /// Envoy next cancels the config's calls, which belong to the main thread. But a config that
+    /// ECDS has replaced is destroyed by whichever thread ends its last request. Such a thread has
+    /// to wait here until the main thread has no call left.
     pub(super) fn end(&self) {
-        self.0.store(ptr::null_mut(), SeqCst);
+        self.pointer.store(ptr::null_mut(), SeqCst);
+        let give_up = now() + LONGEST_CALL;
+        let is_in_use = || {
+            self.calls_under_way.load(SeqCst) > 0
+                || now() < self.last_answer.load(SeqCst) + AFTER_AN_ANSWER
+        };
+        while !self.is_on_main_thread() && is_in_use() && now() < give_up {
+            thread::sleep(Duration::from_millis(1));
+        }
+    }
+
+    /// Takes note that one of the config's calls has ended.
+    pub(super) fn note_answer(&self) {
+        self.last_answer.store(now(), SeqCst);
+        let _ = self.calls_under_way.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1));
+    }
+
+    fn is_on_main_thread(&self) -> bool {
+        thread::current().id() == self.main_thread
     }
 
     fn live(&self) -> Option<Live> {
-        NonNull::new(self.0.load(SeqCst)).filter(|_| thread::current().id() == self.1).map(Live)
+        NonNull::new(self.pointer.load(SeqCst)).filter(|_| self.is_on_main_thread()).map(Live)
     }
 
     pub fn define(&self, name: &str, is_gauge: bool) -> Option<usize> {
@@ -142,7 +188,14 @@ impl FilterConfig {
     }
 
     pub fn call(&self, callout: &Callout) -> Option<u64> {
-        callout.send(self.live()?, http_filter_config_http_callout)
+        // The call is counted first, so that `end` either sees it or prevents it.
+        self.calls_under_way.fetch_add(1, SeqCst);
+        let number =
+            self.live().and_then(|live| callout.send(live, http_filter_config_http_callout));
+        if number.is_none() {
+            self.note_answer();
+        }
+        number
     }
 }
 
@@ -236,6 +289,11 @@ impl Filter {
         flags
     }
 
+    pub fn connection_id(&self) -> Option<u64> {
+        let mut id = 0;
+        self.with(|live| http_filter_get_attribute_int(live, CONNECTION_ID, &mut id)).then_some(id)
+    }
+
     pub fn set_text_state(&self, key: &str, value: &str) {
         self.with(|live| http_set_filter_state_bytes(live, Buffer::of(key), Buffer::of(value)));
     }
@@ -250,6 +308,19 @@ impl Filter {
 
     pub fn resume(&self) {
         self.with(|live| http_filter_continue_decoding(live));
+    }
+
+    pub fn resume_response(&self) {
+        self.with(|live| http_filter_continue_encoding(live));
+    }
+
+    /// Fails the request with a 500, because the module has panicked over it.
+    pub fn refuse_after_panic(&self) {
+        const INTERNAL: u8 = 13;
+        self.refuse(
+            &Refusal { grpc_status: Some(INTERNAL), ..Refusal::empty(500) },
+            "rouse_panicked",
+        );
     }
 
     pub fn refuse(&self, refusal: &Refusal, details: &str) {

@@ -15,7 +15,7 @@ use super::{
     items,
 };
 use crate::{
-    native::{plugin::Plugin, station::Stream},
+    native::{plugin::Plugin, station::Station, stream::Stream},
     worker::Flow,
 };
 
@@ -23,6 +23,8 @@ const CONTINUE: u32 = 0;
 const STOP: u32 = 1;
 /// Envoy buffers the body up to its limit, and then stops reading.
 const STOP_AND_WATERMARK: u32 = 2;
+/// Envoy drops this part of the body, and goes on reading.
+const STOP_AND_DISCARD: u32 = 3;
 
 /// No panic gets past one: it returns its type's default instead.
 macro_rules! hooks {
@@ -46,10 +48,17 @@ hooks! {
         let explain = |fix: &String| log(Level::Error, &format!("bad rouse filter configuration: {fix}"));
         Plugin::new(FilterConfig::new(envoy), json.as_ref()).inspect_err(explain).ok().map(Loaded).map(Box::new)
     }
-    fn http_filter_config_destroy(loaded: Option<Box<Loaded>>) {
-        // Envoy may call this on any thread, even the alarms' own, so it takes no lock.
-        loaded.inspect(|loaded| loaded.0.envoy.end());
+    fn http_filter_config_destroy(loaded: *mut Loaded) {
+        // SAFETY: it came from `http_filter_config_new`. Until `end` returns, the main thread may
+        // still be reading it, so it is not taken back before then.
+        if let Some(Loaded(plugin)) = unsafe { loaded.as_ref() } {
+            // Envoy may call this on any thread, even the alarms' own, so it takes no lock.
+            plugin.envoy.end();
+            // SAFETY: nothing else uses it any more.
+            drop(unsafe { Box::from_raw(loaded) });
+        }
     }
+
     fn http_filter_config_scheduled(_: Unused, Loaded(plugin): &Loaded, _: u64) {
         plugin.errands.hear();
         plugin.station().inspect(|station| station.on_errands_due());
@@ -57,24 +66,37 @@ hooks! {
     fn http_filter_config_http_callout_done(
         _: Unused, Loaded(plugin): &Loaded, callout: u64, _: u32, _: Unused, _: usize, body: *const Buffer, chunks: usize
     ) {
-        plugin.station().inspect(|station| station.on_answer(None, callout, &joined(body, chunks)));
+        let plugin = plugin.clone();
+        let answer = |station: Rc<Station>| station.on_answer(None, callout, &joined(body, chunks));
+        let _ = catch_unwind(AssertUnwindSafe(|| plugin.station().map(answer)));
+        plugin.envoy.note_answer();
     }
 
     fn http_filter_new(Loaded(plugin): &Loaded, envoy: Live) -> *const Stream {
         let stream = plugin.station().map(|station| station.open(Filter(Some(envoy).into())));
         stream.map_or(ptr::null(), Rc::into_raw)
     }
-    fn http_filter_request_headers(_: Unused, stream: *const Stream, is_whole: bool) -> u32 {
+    fn http_filter_request_headers(envoy: Live, stream: *const Stream, is_whole: bool) -> u32 {
+        if stream.is_null() {
+            Filter(Some(envoy).into()).refuse_after_panic();
+        }
         status(on(stream, |stream| stream.on_request_headers(is_whole)), STOP)
     }
     fn http_filter_request_body(_: Unused, stream: *const Stream, is_last: bool) -> u32 {
-        status(on(stream, |stream| stream.on_request_body(is_last)), STOP_AND_WATERMARK)
+        match on(stream, |stream| stream.on_request_body(is_last)) {
+            Some(Flow::Linger) => STOP_AND_DISCARD,
+            flow => status(flow, STOP_AND_WATERMARK),
+        }
     }
     fn http_filter_request_trailers(_: Unused, stream: *const Stream) -> u32 {
         status(on(stream, |stream| stream.on_request_body(true)), STOP)
     }
-    fn http_filter_response_headers(_: Unused, stream: *const Stream, _: bool) -> u32 {
-        status(on(stream, Stream::on_response_headers), STOP)
+    fn http_filter_response_headers(_: Unused, stream: *const Stream, is_last: bool) -> u32 {
+        status(on(stream, |stream| stream.on_response_headers(is_last)), STOP)
+    }
+
+    fn http_filter_response_body(_: Unused, stream: *const Stream, is_last: bool) -> u32 {
+        status(on(stream, |stream| stream.on_response_body(is_last)).or(Some(Flow::Continue)), STOP)
     }
     fn http_filter_http_callout_done(
         _: Unused, stream: *const Stream, callout: u64, _: u32, _: Unused, _: usize, body: *const Buffer, chunks: usize
@@ -94,7 +116,7 @@ hooks! {
     }
 
     // Envoy demands these too. A C function may ignore its arguments.
-    fn http_filter_response_body() -> u32 { CONTINUE }
+
     fn http_filter_response_trailers() -> u32 { CONTINUE }
     fn http_filter_stream_complete() {}
     fn http_filter_http_stream_headers() {}
