@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, mem::discriminant, sync::Arc};
 use rouse::valkey::{ValkeySettings, ValkeyStore};
 use rouse_core::{
     lease::{Claim, LeaseStore, Notice, Purpose},
-    sleep::{Change, DrainKind, Record, RecordStore, Sighting, Token, Usage, apply},
+    sleep::{Change, Circumstances, DrainKind, Record, RecordStore, Sighting, Token, Usage, apply},
 };
 use rouse_proto::ActorId;
 use rouse_tests::{
@@ -13,17 +13,21 @@ use rouse_tests::{
     wait::{PATIENCE, until},
 };
 
+/// The test ends long before a store is this old.
+const LONGEST_STOP: u64 = 3_000_000;
+
 fn any_change(rng: &mut fastrand::Rng, record: Option<&Record>) -> Change {
     let token = Token(
         [record.map_or(0, |record| record.token.0), (1 << 60) + rng.u64(..3)][rng.usize(..2)],
     );
     let idle = [None, Some(0.into()), Some(9000.into())][rng.usize(..3)];
-    let seen = Sighting { promise: [0, 700, 60_000][rng.usize(..3)], idle };
+    let longest_stop = [0, LONGEST_STOP][rng.usize(..2)];
+    let seen = Sighting { promise: [0, 700, 60_000][rng.usize(..3)], idle, longest_stop };
     let owner = ["holder", "holder", "other"][rng.usize(..3)].to_owned();
     let usage = [Usage::Passive, Usage::Ordinary, Usage::Unreported][rng.usize(..3)];
     let kind = [DrainKind::Idle, DrainKind::Forced, DrainKind::Abrupt][rng.usize(..3)];
     let used_at = record.map_or(0, |record| record.used_at - rng.u64(..2));
-    match rng.u8(..14) {
+    match rng.u8(..15) {
         0 => Change::Read,
         1 | 2 => Change::Touch { usage, seen, default_idle: [0, 20_000][rng.usize(..2)].into() },
         3 => Change::Report,
@@ -40,14 +44,17 @@ fn any_change(rng: &mut fastrand::Rng, record: Option<&Record>) -> Change {
             failures: 2,
             problem: "é\"/\n".into(),
         },
+        13 => Change::StillStopping { owner, token },
         _ => Change::Forget { token },
     }
 }
 
 fn age(record: &mut Record, time: u64) {
-    let Record { used_at, routes_until, unreported_until, drain, .. } = record;
+    let Record { used_at, routes_until, unreported_until, unconfirmed_until, drain, .. } = record;
     let since = drain.as_mut().map(|drain| &mut drain.since);
-    for at in [used_at, routes_until, unreported_until].into_iter().chain(since) {
+    for at in
+        [used_at, routes_until, unreported_until].into_iter().chain(since).chain(unconfirmed_until)
+    {
         *at = at.saturating_sub(time);
     }
 }
@@ -55,6 +62,7 @@ fn age(record: &mut Record, time: u64) {
 #[tokio::test]
 async fn valkey_and_memory_agree_on_any_series_of_changes() {
     let (valkey, rng) = (Valkey::start(&[]).await, &mut fastrand::Rng::with_seed(1));
+    let started = std::time::Instant::now();
     let store =
         Arc::new(ValkeyStore::connect(ValkeySettings::parse(&[valkey.url()], false).unwrap()));
     until("it is connected", async || store.health().is_ok()).await;
@@ -79,10 +87,20 @@ async fn valkey_and_memory_agree_on_any_series_of_changes() {
         }
         let change = any_change(rng, expected.as_ref());
         let reading = store.change(&actor, &change).await.unwrap();
-        let has_applied = apply(&mut expected, &change, reading.now, is_held.then_some("holder"));
+        // Only the store knows its age to the millisecond, and a record that it makes shows that.
+        let until = reading
+            .record
+            .as_ref()
+            .and_then(|record| record.unconfirmed_until)
+            .filter(|_| expected.is_none());
+        let intact_for = until.map_or(0, |until| reading.now + LONGEST_STOP - until);
+        assert!(u128::from(intact_for) <= started.elapsed().as_millis() + 1);
+        let circumstances =
+            Circumstances { now: reading.now, owner: is_held.then_some("holder"), intact_for };
+        let has_applied = apply(&mut expected, &change, circumstances);
         let got = (reading.applied, &reading.record, reading.is_leased);
         assert_eq!(got, (has_applied, &expected, is_held), "step {step}: {change:?}");
         applied.extend(has_applied.then(|| format!("{:?}", discriminant(&change))));
     }
-    assert_eq!(applied.len(), 11, "every kind of change applied at least once");
+    assert_eq!(applied.len(), 12, "every kind of change applied at least once");
 }

@@ -6,6 +6,7 @@ use async_trait::async_trait;
 use rouse_proto::{ActorId, PortName, Reason};
 
 use crate::{
+    config::Policy,
     ready::ReadyCheck,
     sleep::{Idle, Sighting, millis},
     wake::Trace,
@@ -34,6 +35,15 @@ pub trait Backend: Send + Sync {
     async fn busy(&self, _actor: &ActorId) -> Option<String> {
         None
     }
+
+    /// Says why the actor must not be put to sleep, even by force: that would destroy data, or it
+    /// could not be started again. It answers at once, from what the backend already knows.
+    fn stop_hazard(&self, _actor: &ActorId) -> Option<String> {
+        None
+    }
+
+    /// Tells the platform's own users that a hazard has kept the actor awake.
+    fn report_hazard(&self, _actor: &ActorId, _hazard: &str) {}
 
     /// Whether an actor that does not run still takes up what `suspend` would free.
     fn is_half_started(&self, _actor: &ActorId) -> bool {
@@ -102,8 +112,9 @@ impl Route {
         }
     }
 
-    pub fn sighting(&self) -> Sighting {
-        Sighting { promise: millis(self.ttl), idle: self.idle }
+    pub fn sighting(&self, policy: &Policy) -> Sighting {
+        let longest_stop = if policy.may_stop_unseen { millis(policy.suspend_timeout) } else { 0 };
+        Sighting { promise: millis(self.ttl), idle: self.idle, longest_stop }
     }
 }
 

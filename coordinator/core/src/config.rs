@@ -35,6 +35,8 @@ pub struct Policy {
     /// `None` if Rouse does not manage its sleep.
     pub idle: Option<Idle>,
     pub suspend_timeout: Duration,
+    /// Whether a stop can go on at the backend, unseen by lookups, after its record has been lost.
+    pub may_stop_unseen: bool,
     pub on_store_loss: OnStoreLoss,
     pub max_waiters: usize,
 }

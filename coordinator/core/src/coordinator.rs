@@ -10,7 +10,7 @@ use crate::{
     config::Config,
     flight::{FlightStatus, Flights},
     gate::Usage,
-    history::{Happening, What},
+    history::{Happening, What, unix_millis},
     parts::Parts,
     request,
     sleep::{Change, DrainKind, Idle, Kept, Phase, Slept, put_to_sleep, review, start_sweeping},
@@ -114,6 +114,24 @@ impl Coordinator {
         let record =
             reading.record.filter(|record| record.phase == Phase::Awake && !reading.is_leased)?;
         Some(Duration::from_millis(reading.now.saturating_sub(record.used_at)))
+    }
+
+    /// Returns how long ago Rouse put the actor to sleep, if nothing shows that it has run since.
+    pub async fn asleep_for(&self, actor: &ActorId) -> Option<Duration> {
+        self.idle(actor)?;
+        let reading = self.parts.records.change(actor, &Change::Read).await.ok()?;
+        if reading.record.is_some() || reading.is_leased {
+            return None;
+        }
+        let history = self.history(actor).await;
+        let last = history.iter().rfind(|one| matches!(one.what, What::Slept | What::Woke))?;
+        (last.what == What::Slept)
+            .then(|| Duration::from_millis(unix_millis().saturating_sub(last.at_ms)))
+    }
+
+    /// Returns why the actor must not be put to sleep, if the backend knows of a reason.
+    pub fn stop_hazard(&self, actor: &ActorId) -> Option<String> {
+        self.parts.outside.backend.stop_hazard(actor)
     }
 
     /// Oldest first.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use rouse_proto::{ActorId, Endpoint};
+use rouse_proto::{ActorId, Endpoint, v1::Mode};
 use tokio::time::Instant;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
@@ -75,13 +75,14 @@ impl Parts {
         Ok(found.inspect(|_| self.setbacks.note_running(actor)))
     }
 
-    /// The state of an actor, given what the backend has just said of it.
+    /// Returns the state of an actor, given what the backend has just said of it, for a request
+    /// that has this mode and this usage.
     pub async fn state(
         &self,
         endpoint: &Endpoint,
         mut found: Option<Found>,
         hint: Hint,
-        usage: Usage,
+        (mode, usage): (Mode, Usage),
         trace: &Trace,
     ) -> ActorState {
         let (actor, policy) = (&endpoint.actor, self.config.policy(&endpoint.actor));
@@ -94,7 +95,8 @@ impl Parts {
         // Before any probe, which a half-stopped actor may hang or never pass.
         if let (Some(found), Some(idle)) = (&mut found, policy.idle) {
             found.pass = match Box::pin(self.fence.admit(actor, found, usage, idle)).await {
-                Admission::Granted(pass) => Some(pass),
+                Admission::Unconfirmed(_) if mode == Mode::Wait => return ActorState::Stopping,
+                Admission::Granted(pass) | Admission::Unconfirmed(pass) => Some(pass),
                 Admission::LookAgain => None,
                 Admission::Stopping => return ActorState::Stopping,
             };

@@ -152,7 +152,7 @@ impl Request<'_> {
                 None if wake.unreplayable => Hint::OneTry,
                 None => Hint::Replayable,
             };
-            Ok(parts.state(&endpoint, found, hint, wake.usage(), trace).await)
+            Ok(parts.state(&endpoint, found, hint, (wake.mode, wake.usage()), trace).await)
         });
         loop {
             if let Ok(state) = timeout(PROMPT, &mut find).await {

@@ -1,5 +1,5 @@
 -- An actor's history: one JSON object on each line, oldest first. With no line to add, it is read.
-local key, line, most, ttl_ms = KEYS[1], ARGV[2], tonumber(ARGV[3]), ARGV[4]
+local key, line, most, ttl_ms = KEYS[1], ARGV[3], tonumber(ARGV[4]), ARGV[5]
 
 local raw = redis.pcall('GET', key)
 if type(raw) == 'table' and not string.find(raw.err, 'WRONGTYPE') then return raw end

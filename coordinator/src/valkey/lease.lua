@@ -1,7 +1,7 @@
 -- Every change to a lease. docs/architecture.md describes the stored format.
 -- Tokens stay strings, because cjson and tostring round large numbers.
 local key = KEYS[1]
-local server, operation = ARGV[1], ARGV[2]
+local server, operation = ARGV[1], ARGV[3]
 local prefix = string.sub(key, 1, -#'lease' - 1)
 local LONGEST_TTL_MS = 10000
 
@@ -53,15 +53,15 @@ if operation == 'read' then
 end
 
 if operation == 'reclaim' then
-  if not (lease and raw == ARGV[3] and is_absent()) then return 0 end
+  if not (lease and raw == ARGV[4] and is_absent()) then return 0 end
   redis.call('DEL', key)
   publish('released')
   return 1
 end
 
-local owner, ttl_ms, argument = ARGV[3], ARGV[4], ARGV[5]
+local owner, ttl_ms, argument = ARGV[4], ARGV[5], ARGV[6]
 
-if operation == 'acquire' and (not lease or (raw == ARGV[6] and is_absent())) then
+if operation == 'acquire' and (not lease or (raw == ARGV[7] and is_absent())) then
   lease = {
     owner = owner,
     node = argument,
@@ -70,7 +70,7 @@ if operation == 'acquire' and (not lease or (raw == ARGV[6] and is_absent())) th
     attempts = 0,
     obstacle = 'resume_in_progress',
     version = 0,
-    purpose = ARGV[7] ~= '' and ARGV[7] or nil,
+    purpose = ARGV[8] ~= '' and ARGV[8] or nil,
   }
 end
 

@@ -10,7 +10,7 @@ use redis::{
     aio::MultiplexedConnection, cmd,
 };
 use rouse_core::lease::{StoreError, StoreResult};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
@@ -30,6 +30,8 @@ pub struct Link {
     pub peer: HostPort,
     /// The error says why INFO gave nothing.
     pub server: Result<ServerInfo, String>,
+    /// A server that restarts or fails over breaks its links, so it has lost nothing since then.
+    pub opened: Instant,
     pub subscriptions: Arc<Subscriptions>,
     commands: MultiplexedConnection,
     demoted: CancellationToken,
@@ -100,7 +102,15 @@ impl Link {
         }
 
         let (peer, demoted, unfit) = (peer.clone(), CancellationToken::new(), Mutex::default());
-        let link = Arc::new(Self { peer, server, subscriptions, commands, demoted, unfit });
+        let link = Arc::new(Self {
+            peer,
+            server,
+            opened: Instant::now(),
+            subscriptions,
+            commands,
+            demoted,
+            unfit,
+        });
         link.note_write_check(checked);
         let (this, cluster) = (link.clone(), settings.cluster);
         let life = async move {

@@ -1,7 +1,7 @@
 -- Every change to an awake actor's record. It keeps the same rules as the core's sleep/rules.rs,
 -- and docs/architecture.md describes the stored format.
 local key, lease_key = KEYS[1], KEYS[2]
-local change = cjson.decode(ARGV[2])
+local intact_for, change = tonumber(ARGV[2]), cjson.decode(ARGV[3])
 local name = change.change
 local QUIET, LEAST_REACH, LONGEST_LIFE, UNREPORTED_USE = 2500, 2000, 30000, 3600000
 local KEPT_FOR_MS = 7 * 86400000
@@ -46,9 +46,12 @@ if change.seen then
   if not record then
     record = new_record()
     record.adopted_until = now + change.seen.promise
+    if intact_for < change.seen.longest_stop then
+      record.unconfirmed_until = now + change.seen.longest_stop - intact_for
+    end
   end
   record.idle = given(change.seen.idle) or record.idle
-elseif name == 'resume' then
+elseif name == 'resume' or (name == 'still_stopping' and change.owner == owner) then
   record = record or new_record()
 end
 
@@ -62,6 +65,12 @@ local function note_use()
   if record.drain and record.drain.kind == 'idle' then
     record.drain = nil
   end
+end
+
+-- Tokens are compared as text, since a number here has only 53 bits.
+local function has_newer_token()
+  local new, old = change.token, record.token
+  return #new > #old or (#new == #old and new > old)
 end
 
 local rules = {}
@@ -105,10 +114,11 @@ function rules.resume()
   if not record.stopping_since then
     note_use()
   end
-  record.phase, record.adopted_until = 'waking', 0
-  -- As text, since a number here has only 53 bits.
-  local new, old = change.token, record.token
-  if #new > #old or (#new == #old and new > old) then
+  if now >= (record.unconfirmed_until or 0) then
+    record.adopted_until = 0
+  end
+  record.phase = 'waking'
+  if has_newer_token() then
     record.token = change.token
   end
 end
@@ -131,12 +141,20 @@ function rules.commit()
   record.drain, record.stopping_since, record.token = nil, now, change.token
 end
 
+function rules.still_stopping()
+  if change.owner ~= owner or not has_newer_token() then
+    return false
+  end
+  record.drain, record.stopping_since, record.token = nil, now, change.token
+end
+
 -- These are about one call, and count only if it is still the last.
 local outcomes = {}
 
 function outcomes.resumed()
-  if record.stopping_since then
-    record.stopping_since, record.created_at, record.used_at = nil, now, now
+  if record.stopping_since or record.unconfirmed_until then
+    record.stopping_since, record.unconfirmed_until = nil, nil
+    record.created_at, record.used_at = now, now
   end
 end
 

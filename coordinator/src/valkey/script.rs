@@ -15,7 +15,8 @@ pub fn name_for(actor: &ActorId, kind: &str) -> String {
     format!("{KEY_START}{actor}}}:{kind}")
 }
 
-/// Its first argument is always the server's `run_id`.
+/// A script's first two arguments are always the server's `run_id`, and for how many milliseconds
+/// the server is known to have lost nothing.
 pub struct Script {
     lua: &'static str,
     key_kinds: &'static [&'static str],
@@ -47,7 +48,8 @@ impl Script {
             let mut command = cmd(name);
             command.arg(script).arg(self.key_kinds.len());
             self.key_kinds.iter().for_each(|kind| _ = command.arg(name_for(actor, kind)));
-            command.arg(link.server.as_ref().map_or("", |server| &server.run_id)).arg(arguments);
+            command.arg(link.server.as_ref().map_or("", |server| &server.run_id));
+            command.arg(link.opened.elapsed().as_millis() as u64).arg(arguments);
             command
         };
         let hash = self.hash.get_or_init(|| redis::Script::new(self.lua).get_hash().to_owned());

@@ -56,6 +56,8 @@ pub struct Limits {
     pub idle: Option<Time>,
     pub stopping: Stopping,
     pub has_list: bool,
+    /// The one replica keeps the store in its own memory, and loses it when it ends.
+    pub is_lone: bool,
 }
 
 /// How a platform behaves once a stop has begun.
@@ -83,6 +85,7 @@ impl Default for Limits {
             idle: None,
             stopping: Stopping::default(),
             has_list: false,
+            is_lone: false,
         }
     }
 }

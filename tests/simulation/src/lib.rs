@@ -23,8 +23,9 @@ use foldhash as tables;
 
 pub use self::{
     gateway::{Client, Gateway},
-    history::{History, Limits, Story, ms},
+    history::{History, Limits, Stopping, Story, ms},
     invariants::{Violation, check},
+    sleep::interruption::{Interruption, Loss},
     world::{Sabotage, World},
 };
 
@@ -35,8 +36,7 @@ const SLEEP_EVERY: u64 = 3;
 type Millis = history::Time;
 
 pub fn run(seed: u64, sabotage: Option<Sabotage>) -> History {
-    let mut runtime = tokio::runtime::Builder::new_current_thread();
-    let runtime = runtime.enable_time().start_paused(true).build().expect("a runtime");
+    let runtime = virtual_time();
     if seed.is_multiple_of(OVERLOAD_EVERY) {
         let story = Story::OVERLOADS[(seed / OVERLOAD_EVERY) as usize % Story::OVERLOADS.len()];
         runtime.block_on(overload::play(seed, story, sabotage))
@@ -45,4 +45,9 @@ pub fn run(seed: u64, sabotage: Option<Sabotage>) -> History {
     } else {
         runtime.block_on(scenario::play(seed, sabotage))
     }
+}
+
+fn virtual_time() -> tokio::runtime::Runtime {
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    runtime.enable_time().start_paused(true).build().expect("a runtime")
 }

@@ -9,15 +9,16 @@ use rouse_core::{
     lease::reclaim::reclaim_dead_leases,
     ready::ReadyCheck,
 };
+use tokio::time::sleep;
 
 use crate::{
     backend::SimulatedBackend,
-    history::{History, RESUME_TIMEOUT, SUSPEND_TIMEOUT, ms},
+    history::{FaultKind, History, RESUME_TIMEOUT, SUSPEND_TIMEOUT, Time, ms},
     life::Life,
     platform::Platform,
     server::Host,
     store::Link,
-    world::World,
+    world::{Sabotage, World},
 };
 
 #[derive(Clone)]
@@ -60,6 +61,7 @@ impl Deployment {
                 max_waiters: waiters,
                 idle: world.limits.idle.map(Into::into),
                 suspend_timeout: ms(SUSPEND_TIMEOUT),
+                may_stop_unseen: world.sabotage != Some(Sabotage::TrustingAdoption),
             }),
             listed: None,
         };
@@ -82,6 +84,17 @@ impl Deployment {
         let coordinator = Coordinator::new(config, surroundings);
         coordinator.start_sweeping();
         self.replicas.lock().push(Replica { life, coordinator });
+    }
+
+    /// Kills the only replica, and after `downtime` starts another, with an empty store.
+    pub async fn restart_lone_replica(&self, downtime: Time) {
+        let Some(Replica { life, .. }) = self.living_replicas().pop() else { return };
+        self.world.inflict(FaultKind::Crash, Some(life.id), downtime);
+        self.world.inflict(FaultKind::StoreRestart, None, downtime);
+        life.dead.cancel();
+        sleep(ms(downtime + 1)).await;
+        self.store.restart_server(&self.world);
+        self.start_replica();
     }
 
     /// One that a health check would pass.

@@ -77,6 +77,12 @@ pub async fn inflict(gateway: Arc<Gateway>, kind: FaultKind) {
     let deployment @ Deployment { world, store, .. } = &gateway.deployment;
     let Some(Replica { life, coordinator }) = deployment.pick_replica() else { return };
     let time = if matches!(kind, Reset | Eviction) { 0 } else { world.roll(1..=3000) };
+    // A store in a replica's own memory can only be lost with it.
+    let needs_valkey =
+        kind == FaultKind::Drain || (kind.can_cost_a_lease() && kind != FaultKind::Freeze);
+    if world.limits.is_lone && needs_valkey {
+        return deployment.restart_lone_replica(time).await;
+    }
     let hits_all =
         matches!(kind, StoreRestart | Eviction | BackendPause | LateReplies | LookupErrors);
     let target = (!hits_all).then_some(life.id);

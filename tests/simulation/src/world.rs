@@ -28,12 +28,19 @@ pub enum Sabotage {
     MissingIsIdle,
     /// Whoever takes over from a suspend trusts a lookup that finds the actor
     RouteToHalfStopped,
+    /// An actor that runs with no record is served at once, however new the store is
+    TrustingAdoption,
 }
 
 impl Sabotage {
     pub fn is_of_sleep(self) -> bool {
-        use Sabotage::{MissingIsIdle, NoFence, RouteToHalfStopped, UncheckedCommit};
-        matches!(self, NoFence | UncheckedCommit | MissingIsIdle | RouteToHalfStopped)
+        use Sabotage::{
+            MissingIsIdle, NoFence, RouteToHalfStopped, TrustingAdoption, UncheckedCommit,
+        };
+        matches!(
+            self,
+            NoFence | UncheckedCommit | MissingIsIdle | RouteToHalfStopped | TrustingAdoption
+        )
     }
 }
 

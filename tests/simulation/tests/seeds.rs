@@ -2,7 +2,9 @@
 
 use rouse_core::Outcome;
 use rouse_proto::{ActorId, Reason};
-use rouse_simulation::{Client, Gateway, Limits, Sabotage, World, check, ms, run};
+use rouse_simulation::{
+    Client, Gateway, Interruption, Limits, Loss, Sabotage, Stopping, World, check, ms, run,
+};
 use tokio::time::sleep;
 
 const SEEDS: u64 = 400;
@@ -38,6 +40,42 @@ fn known_mistakes_are_caught() {
     ] {
         let mut caught = (0..10 * SEEDS).filter_map(|seed| check(&run(seed, Some(sabotage))).err());
         assert!(caught.any(|violation| violation.invariant == invariant), "{sabotage:?}");
+    }
+}
+
+#[test]
+fn every_request_is_served_whole_at_whichever_step_of_a_stop_the_store_is_lost() {
+    let losses = [Loss::Valkey, Loss::Everything, Loss::LoneCoordinator];
+    for (seed, loss) in (0..).zip(losses) {
+        for (is_still_found, refuses_resumes) in [(true, false), (true, true), (false, false)] {
+            let stopping = Stopping {
+                longest: 3000,
+                is_still_found,
+                refuses_resumes,
+                needs_its_caller: false,
+            };
+            let story = Interruption { seed, loss, stopping, sabotage: None };
+            for moment in story.moments() {
+                let history = story.at(moment);
+                let is_served = history.requests.iter().all(|request| request.served_by.is_some());
+                assert!(is_served, "{story:?} at {moment} ms: {:?}", history.requests);
+                check(&history)
+                    .unwrap_or_else(|violation| panic!("{story:?} at {moment} ms: {violation}"));
+            }
+        }
+    }
+}
+
+#[test]
+fn those_stories_catch_a_coordinator_that_trusts_a_new_store() {
+    let stopping = Stopping { longest: 3000, is_still_found: true, ..Stopping::default() };
+    for loss in [Loss::Valkey, Loss::Everything, Loss::LoneCoordinator] {
+        let story =
+            Interruption { seed: 0, loss, stopping, sabotage: Some(Sabotage::TrustingAdoption) };
+        assert!(
+            story.moments().into_iter().any(|moment| check(&story.at(moment)).is_err()),
+            "{loss:?}"
+        );
     }
 }
 

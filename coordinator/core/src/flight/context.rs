@@ -2,7 +2,7 @@
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
-use rouse_proto::Reason;
+use rouse_proto::{Reason, v1::Mode};
 use tokio::time::{Instant, timeout, timeout_at};
 use tracing::warn;
 
@@ -89,7 +89,7 @@ impl Context {
     pub async fn state(&self, found: Option<Found>, hint: Hint) -> ActorState {
         let state = self
             .parts
-            .state(&self.flight.endpoint(), found, hint, Usage::Ordinary, &self.trace)
+            .state(&self.flight.endpoint(), found, hint, (Mode::Wait, Usage::Ordinary), &self.trace)
             .await;
         if !matches!(state, ActorState::Awake(_)) {
             self.flight.note_not_awake();

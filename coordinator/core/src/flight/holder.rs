@@ -24,7 +24,7 @@ use crate::{
     lease::{Claim, Lease, LeaseGuard, Notice, Purpose, StoreError, StoreResult},
     observer::{Event, Takeover},
     ready::Hint,
-    sleep::{CALL_PATIENCE, Change, Token, suspend_call},
+    sleep::{CALL_PATIENCE, suspend_call},
     state::{ActorState, Found, Obstacle},
     wake::Trace,
 };
@@ -261,14 +261,18 @@ impl<'a> Bidder<'a> {
             Ok(found) => {
                 self.is_retry = true;
                 if ground != Ground::Clear {
-                    let resumed = Change::Resumed { token: Token(token) };
-                    let _ = cx.store(cx.parts.records.change(&cx.flight.actor, &resumed)).await;
+                    ledger::note_resumed(cx, token).await;
                 }
                 return Ok(cx.state(Some(found), Hint::Doubtful).await);
             }
             Err(failure) => failure,
         };
         match failure.retry() {
+            // No resume will ever confirm this actor, which is no reason to stop serving it.
+            Retry::Never if ground == Ground::Unconfirmed => {
+                ledger::note_resumed(cx, token).await;
+                return self.try_again();
+            }
             Retry::Never => return Err(failure.reason()),
             Retry::Soon => {}
             Retry::After(time) => {

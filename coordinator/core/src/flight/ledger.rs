@@ -23,6 +23,8 @@ use crate::{
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Ground {
     Clear,
+    /// The actor runs, and the store may have forgotten a suspend of it.
+    Unconfirmed,
     /// A suspend's outcome is unknown.
     HalfStopped {
         is_quiet: bool,
@@ -48,7 +50,17 @@ pub async fn announce(cx: &Context, last_token: &mut u64) -> StoreResult<Ground>
     let Some(record) = reading.record else { return Ok(Ground::Clear) };
     *last_token = record.token.0;
     let is_quiet = reading.now >= record.used_at + QUIET;
-    Ok(record.stopping_since.map_or(Ground::Clear, |_| Ground::HalfStopped { is_quiet }))
+    Ok(match record.stopping_since {
+        Some(_) => Ground::HalfStopped { is_quiet },
+        None if record.is_unconfirmed(reading.now) => Ground::Unconfirmed,
+        None => Ground::Clear,
+    })
+}
+
+/// Writes down that the actor is no longer to be taken for half stopped.
+pub async fn note_resumed(cx: &Context, token: u64) {
+    let resumed = Change::Resumed { token: Token(token) };
+    let _ = cx.store(cx.parts.records.change(&cx.flight.actor, &resumed)).await;
 }
 
 pub async fn conclude(cx: &Context, verdict: &Verdict, attempt: Option<&Attempt>, role: Role) {
@@ -77,7 +89,7 @@ pub async fn conclude(cx: &Context, verdict: &Verdict, attempt: Option<&Attempt>
                 happening.ready_ms = took.map(|took| millis(whole.saturating_sub(took)));
                 parts.outside.observer.record(Event::Ready { took: whole });
                 info!(%actor, took_ms = millis(whole), request_id = happening.request_id, trigger = happening.trigger, "ready");
-                Some(Change::Seen { seen: found.route.sighting() })
+                Some(Change::Seen { seen: found.route.sighting(&cx.policy()) })
             }
             _ if is_missing => Some(Change::Forget { token }),
             _ => last_failure.map(|_| Change::WakeFailed { token }),

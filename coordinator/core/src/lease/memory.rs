@@ -81,6 +81,10 @@ impl MemoryStore {
         (state.leases.get(actor).map(|record| record.owner.clone()), has_followers)
     }
 
+    pub(crate) fn age(&self) -> Duration {
+        self.started.elapsed()
+    }
+
     pub(crate) fn clock_millis(&self) -> u64 {
         self.clock_micros() / 1000
     }

@@ -161,6 +161,10 @@ impl Drainer<'_> {
 
     async fn call(&self, token: Token) -> Result<Duration, Kept> {
         sleep(SETTLING).await;
+        let record = self.parts.records.change(self.actor, &Change::Read).await?.record;
+        if record.is_none_or(|record| record.token != token) {
+            return Err(Kept::gave_way("the store has lost the commit, or a wake has followed it"));
+        }
         if self.last_asked.elapsed() > SLOWEST_COMMIT + SETTLING {
             return Err(Kept::gave_way("the commit was slow, so some use may have gone unheard"));
         }
@@ -168,18 +172,26 @@ impl Drainer<'_> {
         let result = tokio::select! {
             biased;
             result = suspend_call(self.parts, self.actor, token.0) => result,
-            () = self.until_wanted() => {
+            () = self.keep_marked_until_wanted(token) => {
                 Err(SuspendError::Unknown("no answer yet, and a request waits".into()))
             }
         };
         result.map(|()| started.elapsed()).map_err(Kept::from)
     }
 
-    async fn until_wanted(&self) {
-        sleep(CALL_PATIENCE).await;
-        let read = || self.parts.records.change(self.actor, &Change::Read);
-        while !read().await.is_ok_and(|reading| reading.has_followers) {
+    /// Writes the commit again whenever the store has lost it. Returns once the call has had its
+    /// time, and a request waits for it.
+    async fn keep_marked_until_wanted(&self, token: Token) {
+        let started = Instant::now();
+        let change = Change::StillStopping { owner: self.guard.owner().to_owned(), token };
+        loop {
             sleep(POLL / 2).await;
+            let reading = self.parts.records.change(self.actor, &change).await;
+            if started.elapsed() >= CALL_PATIENCE
+                && reading.is_ok_and(|reading| reading.has_followers)
+            {
+                return;
+            }
         }
     }
 
@@ -207,13 +219,18 @@ pub fn heeds_busy(record: &Record, kind: DrainKind) -> bool {
     kind != DrainKind::Abrupt && record.stopping_since.is_none()
 }
 
+/// Returns why a stop would do harm, if it would, and has the backend tell its own users.
+pub fn find_hazard(parts: &Parts, actor: &ActorId) -> Option<String> {
+    let backend = &parts.outside.backend;
+    backend.stop_hazard(actor).inspect(|hazard| backend.report_hazard(actor, hazard))
+}
+
 pub async fn ask_busy(parts: &Parts, actor: &ActorId) -> Result<(), Kept> {
-    parts
-        .outside
-        .backend
-        .busy(actor)
-        .await
-        .map_or(Ok(()), |why| Err(SuspendError::Busy(why).into()))
+    let cause = match find_hazard(parts, actor) {
+        Some(hazard) => Some(hazard),
+        None => parts.outside.backend.busy(actor).await,
+    };
+    cause.map_or(Ok(()), |cause| Err(SuspendError::Busy(cause).into()))
 }
 
 /// Wakes go first: it joins their queue, and keeps no place there.

@@ -55,6 +55,9 @@ impl Pass {
 
 pub enum Admission {
     Granted(Pass),
+    /// The actor may be in a stop that the store has forgotten. A request that can wait for a resume
+    /// should do so. Any other gets this pass, which allows no caching.
+    Unconfirmed(Pass),
     /// The record is newer than the lookup, so a whole suspend may lie between the two.
     LookAgain,
     Stopping,
@@ -80,6 +83,7 @@ struct Touch {
 struct Touched {
     created: Instant,
     is_stopping: bool,
+    is_unconfirmed: bool,
     is_forced: bool,
     idle: Idle,
     routes_until: Instant,
@@ -118,9 +122,15 @@ impl Fence {
         if has_run_out && usage == Usage::Passive {
             return Admission::Granted(Pass::unfenced(usage));
         }
-        let life = if touched.is_forced { 0 } else { route_life(u64::MAX, touched.idle) };
-        let cache_for = Duration::from_millis(life);
-        Admission::Granted(Pass { usage, until: touched.routes_until, cache_for })
+        let pass = Pass { usage, until: touched.routes_until, cache_for: Duration::ZERO };
+        match touched {
+            Touched { is_unconfirmed: true, .. } => Admission::Unconfirmed(pass),
+            Touched { is_forced: true, .. } => Admission::Granted(pass),
+            Touched { idle, .. } => {
+                let cache_for = Duration::from_millis(route_life(u64::MAX, idle));
+                Admission::Granted(Pass { cache_for, ..pass })
+            }
+        }
     }
 
     /// Set while requests for this actor wait for the store.
@@ -156,7 +166,11 @@ impl Fence {
             matches!(last.result.peek(), Some(None)) && last.started.elapsed() < 2 * STORE_PATIENCE
         };
         let is_hasty = self.records.is_silent() || last.is_some_and(has_failed);
-        let change = Change::Touch { usage, seen: found.route.sighting(), default_idle: idle };
+        let change = Change::Touch {
+            usage,
+            seen: found.route.sighting(&self.records.policy(actor)),
+            default_idle: idle,
+        };
         let result = touch(self.records.clone(), actor.clone(), change, idle, is_hasty);
         let result = result.boxed().shared();
         (self.spawn)(Box::pin(result.clone().map(drop)));
@@ -173,7 +187,10 @@ impl Touch {
             _ if found.route.idle.is_some_and(|idle| Some(idle) != self.idle) => false,
             None => true,
             // The request would start a flight on old news.
-            Some(Some(last)) if (last.is_stopping || last.is_forced) && usage != Usage::Passive => {
+            Some(Some(last))
+                if (last.is_stopping || last.is_unconfirmed || last.is_forced)
+                    && usage != Usage::Passive =>
+            {
                 age < BRIEFLY && found.asked <= self.started
             }
             Some(Some(last)) if Instant::now() + SHARED_FOR <= last.routes_until => {
@@ -219,6 +236,7 @@ fn interpret(reading: Reading, sent: Instant, created: Instant, idle: Idle) -> O
     Some(Touched {
         created,
         is_stopping: record.stopping_since.is_some(),
+        is_unconfirmed: record.is_unconfirmed(reading.now),
         is_forced: record.is_forced(),
         idle: record.idle_or(idle),
         routes_until: sent + left,

@@ -10,8 +10,8 @@ use parking_lot::Mutex;
 use rouse_proto::ActorId;
 
 use super::{
-    record::{Change, Millis, Reading, Record, RecordStore},
-    rules::apply,
+    record::{Change, Reading, Record, RecordStore, millis},
+    rules::{Circumstances, apply},
 };
 use crate::lease::{Cursor, StoreResult, memory::MemoryStore};
 
@@ -35,17 +35,19 @@ impl MemoryRecords {
         Self { leases, table: Mutex::default() }
     }
 
-    /// `change` is given the time and the lease's owner, and says whether it applied.
+    /// Runs `change` on the actor's record. It returns whether it applied.
     pub fn edit(
         &self,
         actor: &ActorId,
-        change: impl FnOnce(&mut Option<Record>, Millis, Option<&str>) -> bool,
+        change: impl FnOnce(&mut Option<Record>, Circumstances) -> bool,
     ) -> Reading {
         let Table { numbers, records, last_number } = &mut *self.table.lock();
         let (now, (owner, has_followers)) = (self.leases.clock_millis(), self.leases.party(actor));
         let number = numbers.remove(actor);
         let mut record = number.and_then(|number| Some(records.remove(&number)?.1));
-        let applied = change(&mut record, now, owner.as_deref());
+        let intact_for = millis(self.leases.age());
+        let applied =
+            change(&mut record, Circumstances { now, owner: owner.as_deref(), intact_for });
         if let Some(record) = &record {
             let number = number.unwrap_or(*last_number + 1);
             *last_number = number.max(*last_number);
@@ -59,7 +61,7 @@ impl MemoryRecords {
 #[async_trait]
 impl RecordStore for MemoryRecords {
     async fn change(&self, actor: &ActorId, change: &Change) -> StoreResult<Reading> {
-        Ok(self.edit(actor, |record, now, owner| apply(record, change, now, owner)))
+        Ok(self.edit(actor, |record, circumstances| apply(record, change, circumstances)))
     }
 
     async fn scan_records(&self, cursor: Cursor) -> StoreResult<(Vec<ActorId>, Option<Cursor>)> {

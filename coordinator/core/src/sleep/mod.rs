@@ -22,6 +22,6 @@ pub use self::{
     fence::Pass,
     memory::MemoryRecords,
     record::*,
-    rules::apply,
+    rules::{Circumstances, apply},
     suspender::{Kept, Slept, SuspendOutcome},
 };

@@ -132,6 +132,9 @@ pub struct Record {
     pub drain: Option<Drain>,
     /// From then on it may be half stopped.
     pub stopping_since: Option<Millis>,
+    /// The record was made for a running actor soon after the store had lost its data. Until this
+    /// time, the actor may be in a stop that was forgotten. A resume that returns rules that out.
+    pub unconfirmed_until: Option<Millis>,
     /// The last suspend came to nothing: when to try again, how many have failed, and why.
     pub retry_at: Millis,
     pub failures: u32,
@@ -162,6 +165,10 @@ impl Record {
         Some(drain.since.max(self.routes_until).max(used_at) + QUIET)
     }
 
+    pub fn is_unconfirmed(&self, now: Millis) -> bool {
+        self.unconfirmed_until.is_some_and(|until| now < until)
+    }
+
     pub fn is_forced(&self) -> bool {
         self.drain.as_ref().is_some_and(|drain| drain.kind != DrainKind::Idle)
     }
@@ -172,6 +179,8 @@ impl Record {
 pub struct Sighting {
     pub promise: Millis,
     pub idle: Option<Idle>,
+    /// For how long after the store's loss a stop from before it may still be going on.
+    pub longest_stop: Millis,
 }
 
 /// `rules` says what each does.
@@ -209,6 +218,11 @@ pub enum Change {
     },
     /// A suspend is about to be called.
     Commit {
+        owner: String,
+        token: Token,
+    },
+    /// That call is still under way. If the store has lost the commit, this writes it again.
+    StillStopping {
         owner: String,
         token: Token,
     },

@@ -13,7 +13,7 @@ use super::{
     schedule::Schedule,
 };
 use crate::{
-    config::Config,
+    config::{Config, Policy},
     lease::{Cursor, StoreError, StoreResult},
 };
 
@@ -88,6 +88,10 @@ impl Records {
             _ => schedule.note_rumour(&actor),
         }
         true
+    }
+
+    pub(super) fn policy(&self, actor: &ActorId) -> Arc<Policy> {
+        self.config.policy(actor)
     }
 
     pub fn actors(&self) -> Vec<ActorId> {

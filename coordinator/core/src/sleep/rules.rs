@@ -14,14 +14,34 @@ pub fn route_life(promise: Millis, idle: Idle) -> Millis {
     idle.time().map_or(Millis::MAX, |idle| millis(idle) / 4).min(promise).min(LONGEST_LIFE)
 }
 
-/// Whether the change applied. `owner` has the actor's lease.
-pub fn apply(slot: &mut Option<Record>, change: &Change, now: Millis, owner: Option<&str>) -> bool {
+/// What a store knows, beside the record, as it applies a change.
+#[derive(Clone, Copy, Debug)]
+pub struct Circumstances<'a> {
+    pub now: Millis,
+    /// The owner of the actor's lease.
+    pub owner: Option<&'a str>,
+    /// For how long the store is known to have lost nothing.
+    pub intact_for: Millis,
+}
+
+/// Returns whether the change applied.
+pub fn apply(slot: &mut Option<Record>, change: &Change, circumstances: Circumstances) -> bool {
+    let Circumstances { now, owner, intact_for } = circumstances;
     let new = Record { created_at: now, used_at: now, ..Record::default() };
     let record = match change {
         Change::Touch { seen, .. } | Change::Seen { seen } => {
-            let record = slot.get_or_insert(Record { adopted_until: now + seen.promise, ..new });
+            let unconfirmed_until =
+                (intact_for < seen.longest_stop).then(|| now + seen.longest_stop - intact_for);
+            let record = slot.get_or_insert(Record {
+                adopted_until: now + seen.promise,
+                unconfirmed_until,
+                ..new
+            });
             record.idle = seen.idle.or(record.idle);
             record
+        }
+        Change::StillStopping { owner: asking, .. } if Some(&**asking) == owner => {
+            slot.get_or_insert(new)
         }
         Change::Resume { .. } => slot.get_or_insert(new),
         _ => match slot {
@@ -52,7 +72,11 @@ pub fn apply(slot: &mut Option<Record>, change: &Change, now: Millis, owner: Opt
             if record.stopping_since.is_none() {
                 note_use(record, now);
             }
-            (record.phase, record.adopted_until) = (Phase::Waking, 0);
+            // An actor that is only being confirmed has run all along, and so may its old routes.
+            if !record.is_unconfirmed(now) {
+                record.adopted_until = 0;
+            }
+            record.phase = Phase::Waking;
             record.token = token.max(record.token);
         }
         Change::Drain { owner: ref asking, kind, used_at } => {
@@ -70,6 +94,13 @@ pub fn apply(slot: &mut Option<Record>, change: &Change, now: Millis, owner: Opt
             }
             (record.drain, record.stopping_since, record.token) = (None, Some(now), token);
         }
+        // A token that is as high shows that the commit is there, or that a resume has followed it.
+        Change::StillStopping { owner: ref asking, token } => {
+            if Some(&**asking) != owner || token <= record.token {
+                return false;
+            }
+            (record.drain, record.stopping_since, record.token) = (None, Some(now), token);
+        }
         Change::Resumed { token }
         | Change::WakeFailed { token }
         | Change::PutOff { token, .. }
@@ -79,7 +110,7 @@ pub fn apply(slot: &mut Option<Record>, change: &Change, now: Millis, owner: Opt
             return false;
         }
         Change::Resumed { .. } => {
-            if record.stopping_since.take().is_some() {
+            if record.stopping_since.take().or(record.unconfirmed_until.take()).is_some() {
                 (record.created_at, record.used_at) = (now, now);
             }
         }
@@ -120,7 +151,7 @@ mod tests {
     use crate::sleep::{QUIET, Token};
 
     const IDLE: Millis = 20_000;
-    const SEEN: Sighting = Sighting { promise: 60_000, idle: None };
+    const SEEN: Sighting = Sighting { promise: 60_000, idle: None, longest_stop: 0 };
     const TOKEN: Token = Token(7);
 
     /// Woken at 0, with its lease held by "holder" throughout.
@@ -135,7 +166,12 @@ mod tests {
         }
 
         fn at(&mut self, now: Millis, change: Change) -> bool {
-            apply(&mut self.0, &change, now, Some("holder"))
+            self.under(Some("holder"), now, change)
+        }
+
+        /// The store was started, empty, at 0.
+        fn under(&mut self, owner: Option<&str>, now: Millis, change: Change) -> bool {
+            apply(&mut self.0, &change, Circumstances { now, owner, intact_for: now })
         }
 
         fn touch(&mut self, now: Millis, usage: Usage) -> bool {
@@ -178,7 +214,7 @@ mod tests {
         };
         assert!(cancels(|actor| actor.touch(IDLE, Usage::Ordinary)));
         assert!(cancels(|actor| actor.at(IDLE, Change::Report)));
-        assert!(cancels(|actor| apply(&mut actor.0, &Change::Read, IDLE, None)), "a lost lease");
+        assert!(cancels(|actor| actor.under(None, IDLE, Change::Read)), "a lost lease");
         assert!(!cancels(|actor| actor.touch(IDLE, Usage::Passive)));
         assert!(!cancels(|actor| actor.at(IDLE, Change::Seen { seen: SEEN })));
     }
@@ -200,7 +236,7 @@ mod tests {
     fn stopping_outlives_the_lease_and_ends_only_with_the_last_call() {
         let mut actor = Actor::woken();
         assert!(actor.drain(IDLE, DrainKind::Idle) && actor.commit(IDLE + QUIET));
-        apply(&mut actor.0, &Change::Seen { seen: SEEN }, 30_000, None);
+        actor.under(None, 30_000, Change::Seen { seen: SEEN });
         actor.at(30_000, Change::Resume { token: Token(8) });
         assert!(!actor.at(30_000, Change::Forget { token: TOKEN }), "a late 200 from the suspend");
         assert!(!actor.at(30_000, Change::Resumed { token: Token(1) }));
@@ -210,6 +246,35 @@ mod tests {
         assert!(actor.at(31_000, Change::Resumed { token: Token(8) }));
         assert!(actor.touch(31_000, Usage::Ordinary));
         assert_eq!(actor.record().created_at, 31_000);
+    }
+
+    #[test]
+    fn an_actor_adopted_by_a_young_store_is_unconfirmed_until_a_resume_or_the_longest_stop() {
+        let adopted_at = |now| {
+            let mut actor = Actor(None);
+            actor.at(now, Change::Seen { seen: Sighting { longest_stop: 8000, ..SEEN } });
+            actor
+        };
+        assert_eq!(adopted_at(8000).record().unconfirmed_until, None);
+        let mut actor = adopted_at(3000);
+        assert!(actor.record().is_unconfirmed(7999) && !actor.record().is_unconfirmed(8000));
+        actor.at(3000, Change::Resume { token: TOKEN });
+        assert!(actor.record().is_unconfirmed(3000));
+        assert!(actor.at(4000, Change::Resumed { token: TOKEN }));
+        assert!(!actor.record().is_unconfirmed(4000));
+        assert_eq!(actor.record().adopted_until, 3000 + SEEN.promise);
+    }
+
+    #[test]
+    fn a_lost_commit_is_written_again_only_under_the_lease_and_before_any_resume() {
+        let again = || Change::StillStopping { owner: "holder".into(), token: TOKEN };
+        let mut actor = Actor(None);
+        assert!(!actor.under(None, 1000, again()) && actor.0.is_none());
+        assert!(actor.at(1000, again()) && !actor.at(2000, again()));
+        assert_eq!(actor.record().stopping_since, Some(1000));
+        actor.at(3000, Change::Resume { token: Token(8) });
+        actor.at(3000, Change::Resumed { token: Token(8) });
+        assert!(!actor.at(4000, again()) && actor.record().stopping_since.is_none());
     }
 
     #[test]

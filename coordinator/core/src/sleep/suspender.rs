@@ -7,7 +7,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tracing::{debug, info, warn};
 
 use super::{
-    drain::{ask_busy, drain_and_suspend, heeds_busy},
+    drain::{ask_busy, drain_and_suspend, find_hazard, heeds_busy},
     record::{Change, DrainKind, Idle, Phase, Reading, Record, millis},
     schedule::REVIEW,
 };
@@ -188,6 +188,9 @@ pub async fn put_to_sleep(
             {
                 return Err(Kept::gave_way(Kept::ADOPTED));
             }
+            if let Some(hazard) = find_hazard(parts, actor) {
+                return Err(SuspendError::Refused(hazard).into());
+            }
             // Now too, so that no request is held for a drain that would come to nothing.
             if heeds_busy(record, kind) {
                 ask_busy(parts, actor).await?;
@@ -221,7 +224,9 @@ async fn check_with_backend(
     let found = found.map_err(|_| Kept::gave_way("its lookup got no answer"))?;
     // A stop or a start that nobody saw the end of may still be going on.
     let change = match (found, &reading.record) {
-        (Ok(Some(found)), _) => Change::Seen { seen: found.route.sighting() },
+        (Ok(Some(found)), _) => {
+            Change::Seen { seen: found.route.sighting(&parts.config.policy(actor)) }
+        }
         (Ok(None), None) => return Ok(reading),
         (Ok(None), Some(record)) if record.stopping_since.is_some() => return Ok(reading),
         (Ok(None), Some(_)) if may_be_starting(parts, actor, &reading) => {

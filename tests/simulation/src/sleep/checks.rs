@@ -3,7 +3,7 @@
 use rouse_proto::{ActorId, v1::Mode};
 
 use crate::{
-    history::{Fault, FaultKind, History, RESUME_TIMEOUT, Span, Stop, Time, Use},
+    history::{Fault, FaultKind, History, RESUME_TIMEOUT, SUSPEND_TIMEOUT, Span, Stop, Time, Use},
     invariants::{AFTERMATH, Verdict, reaching_back, require},
 };
 
@@ -38,13 +38,14 @@ pub fn check(history: &History) -> Verdict {
     none_is_left_awake(history)
 }
 
-/// The limit that docs/sleep.md states: the store forgot a commit, and no lookup showed the stop.
+/// A limit that docs/sleep.md states: the store was lost, and the stop outlasted `--suspend-timeout`
+/// from then on, which is for how long Rouse doubts an actor that has no record.
 fn is_past_a_limit(history: &History, stop: &Stop) -> bool {
-    let is_hidden = history.limits.stopping.is_still_found;
-    let unseen = stop.called..=*if is_hidden { stop.span.end() } else { stop.span.start() };
+    let since_commit = reaching_back(&(stop.called..=*stop.span.end()), COMMIT_TO_CALL);
     history.faults.iter().any(|fault| {
         fault.kind == FaultKind::StoreRestart
-            && reaching_back(&unseen, COMMIT_TO_CALL).contains(fault.span.start())
+            && since_commit.contains(fault.span.start())
+            && fault.span.start() + SUSPEND_TIMEOUT <= *stop.span.end()
     })
 }
 
@@ -52,12 +53,21 @@ fn is_past_a_limit(history: &History, stop: &Stop) -> bool {
 fn may_be_unfenced(history: &History, used: &Use, stop: &Stop) -> bool {
     let sent = *used.span.start();
     let is_hidden = history.limits.stopping.is_still_found || sent <= stop.span.start() + TRAVEL;
-    let is_long_cut = |fault: &Fault| {
-        let gave_up = fault.span.start() + STORE_PATIENCE;
-        matches!(fault.kind, FaultKind::CutOff | FaultKind::BadLink)
-            && (gave_up..=fault.span.end() + TRAVEL).contains(&sent)
+    let is_cut = |fault: &&Fault| {
+        matches!(fault.kind, FaultKind::CutOff | FaultKind::BadLink | FaultKind::StoreRestart)
     };
-    is_hidden && history.faults.iter().any(is_long_cut)
+    let cuts: Vec<_> = history.faults.iter().filter(is_cut).collect();
+    let is_long_cut = |last: &&Fault| {
+        // Cuts that overlap are one cut to the replica.
+        let is_same_replica =
+            |other: &&&Fault| other.life.zip(last.life).is_none_or(|(one, own)| one == own);
+        let began =
+            cuts.iter().rev().filter(is_same_replica).fold(*last.span.start(), |began, other| {
+                if other.span.contains(&began) { *other.span.start() } else { began }
+            });
+        (began + STORE_PATIENCE..=last.span.end() + TRAVEL).contains(&sent)
+    };
+    is_hidden && cuts.iter().any(is_long_cut)
 }
 
 /// And another: only a repeated suspend would end this stop, and the store has forgotten it.

@@ -2,6 +2,7 @@
 //! the idle time, so that requests race the suspends.
 
 mod checks;
+pub mod interruption;
 mod records;
 mod worker;
 
@@ -29,9 +30,11 @@ const LONGEST_SILENCE: Time = 1500;
 pub async fn play(seed: u64, sabotage: Option<Sabotage>) -> History {
     let mut rng = fastrand::Rng::with_seed(seed);
     let needs_its_caller = rng.u8(..4) == 0;
+    let replicas = rng.usize(1..=3);
     let limits = Limits {
         story: Story::Sleep,
-        replicas: rng.usize(1..=3),
+        replicas,
+        is_lone: replicas == 1 && rng.bool(),
         lease_ttl: [500, 2000, 2000, 10_000][rng.usize(..4)],
         longest_resume: [20, 600, 3000][rng.usize(..3)],
         route_ttl: [0, 300, 3000, 20_000][rng.usize(..4)],

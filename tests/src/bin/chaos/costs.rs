@@ -6,7 +6,7 @@ use rouse_tests::{
     relay::Relay,
     replica::Replica,
     samples::Samples,
-    stack::{Plan, Stack, envoy_for},
+    stack::{Plan, Stack, envoy_for, start_replicas},
     valkey::Valkey,
     wait::{ms, until},
 };
@@ -62,7 +62,54 @@ pub async fn measure(trials: usize, rng: &mut fastrand::Rng) -> usize {
         let result = format!("resume restarted after {} ms", times.median_and_range(0));
         problems += tally.report(&format!("Holder {name}"), &result);
     }
-    problems + restart_the_only_replica(trials).await + restart_in_turn(trials).await
+    problems += restart_the_only_replica(trials).await + restart_in_turn(trials).await;
+    for has_valkey in [true, false] {
+        problems += lose_the_store_in_mid_stop(has_valkey, trials, rng).await;
+    }
+    problems
+}
+
+/// Restarts Valkey, or else a coordinator that has none, while many actors are each at another step
+/// of their stops. Lookups still find an actor that is stopping, and it fails every request.
+async fn lose_the_store_in_mid_stop(
+    has_valkey: bool,
+    trials: usize,
+    rng: &mut fastrand::Rng,
+) -> usize {
+    const ACTORS: usize = 40;
+    let (platform, mut valkey) = (Platform::start(), Valkey::start(&[]).await);
+    let flags = ["--idle=2s", "--backend", &platform.url(), "--valkey", &valkey.url()];
+    let mut replicas = match has_valkey {
+        true => start_replicas(3, &flags).await,
+        false => start_replicas(1, &flags[..3]).await,
+    };
+    let envoy = envoy_for(&replicas, &[]).await;
+    platform.script_all(|script| script.stop_time = ms(2000));
+    let (mut tally, mut in_mid_stop) = (Tally::default(), Samples::default());
+    for trial in 0..trials {
+        // These span the idle time, the drain and the stop, with some to spare.
+        let actors: Vec<_> = (0..ACTORS).map(|number| format!("loss{trial}/n{number}")).collect();
+        for actor in &actors {
+            tally.count(vec![envoy.get(actor).start()]).await;
+            sleep(ms(rng.u64(150..220))).await;
+        }
+        let is_stopping =
+            |actor: &&String| !platform.stops(actor).is_empty() && platform.host(actor).is_some();
+        in_mid_stop.add(actors.iter().filter(is_stopping).count() as f64);
+        match has_valkey {
+            true => valkey.restart().await,
+            false => replicas[0].restart().await,
+        }
+        for _ in 0..5 {
+            tally.count(actors.iter().map(|actor| envoy.get(actor).start()).collect()).await;
+        }
+    }
+    let fault = if has_valkey {
+        "Valkey restarted empty during stops"
+    } else {
+        "Lone coordinator restarted during stops"
+    };
+    tally.report(fault, &format!("{} actors were half stopped", in_mid_stop.median_and_range(0)))
 }
 
 async fn start_behind_relays() -> (Stack, Vec<Relay>) {
