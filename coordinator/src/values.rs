@@ -34,6 +34,7 @@ pub fn lease_ttl(text: &str) -> Result<Duration, String> {
 pub fn idle(text: &str) -> Result<Idle, &'static str> {
     match humantime::parse_duration(text) {
         _ if text == "never" => Ok(Idle::Never),
+        Ok(_) if text.contains('M') => Err("M means months; write m for minutes, like 5m"),
         Ok(time) if time < Idle::SHORTEST => Err("is too short; write 2s or more, or never"),
         Ok(time) => Ok(u64::try_from(time.as_millis()).unwrap_or(u64::MAX).into()),
         Err(_) => Err("write a time of 2s or more, like 90s or 15m, or never"),

@@ -47,6 +47,8 @@ pub struct Tap {
     pub calls: AtomicUsize,
     /// Containers seem to be on networks that this machine is not on.
     pub hides_networks: AtomicBool,
+    /// Event streams stay open, and carry nothing.
+    pub mutes_events: AtomicBool,
     cut: Mutex<CancellationToken>,
 }
 
@@ -152,11 +154,21 @@ impl Tap {
             UnixStream::connect(host.trim_start_matches("unix://")).await.expect("Docker");
         let (cut, (asks, answers), (replies, calls)) =
             (self.cut.lock().clone(), client.split(), daemon.split());
+        let is_event_stream = AtomicBool::new(false);
+        let note_call = |bytes: &mut [u8]| {
+            self.calls.fetch_add(1, SeqCst);
+            is_event_stream.fetch_or(String::from_utf8_lossy(bytes).contains("/events?"), SeqCst);
+            true
+        };
+        let note_reply = |bytes: &mut [u8]| {
+            self.hide_networks(bytes);
+            !(is_event_stream.load(SeqCst) && self.mutes_events.load(SeqCst))
+        };
         tokio::select! {
             biased;
             () = cut.cancelled() => {}
-            _ = carry(asks, calls, |_| _ = self.calls.fetch_add(1, SeqCst)) => {}
-            _ = carry(replies, answers, |bytes| self.hide_networks(bytes)) => {}
+            _ = carry(asks, calls, note_call) => {}
+            _ = carry(replies, answers, note_reply) => {}
         }
     }
 
@@ -172,15 +184,17 @@ impl Tap {
     }
 }
 
+/// Copies bytes, except those for which `passes` is false.
 async fn carry(
     mut from: ReadHalf<'_>,
     mut to: WriteHalf<'_>,
-    note: impl Fn(&mut [u8]),
+    passes: impl Fn(&mut [u8]) -> bool,
 ) -> std::io::Result<()> {
     let mut buffer = vec![0; 64 << 10];
     while let size @ 1.. = from.read(&mut buffer).await? {
-        note(&mut buffer[..size]);
-        to.write_all(&buffer[..size]).await?;
+        if passes(&mut buffer[..size]) {
+            to.write_all(&buffer[..size]).await?;
+        }
     }
     Ok(())
 }

@@ -1,11 +1,14 @@
 //! A TCP relay that can be slow, or go silent as a network does in a partition.
 
-use std::{net::SocketAddr, time::Duration};
+use std::{
+    net::{Ipv4Addr, SocketAddr},
+    time::Duration,
+};
 
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::{
-        TcpListener, TcpStream,
+        TcpListener, TcpSocket, TcpStream,
         tcp::{ReadHalf, WriteHalf},
     },
     sync::{mpsc, watch},
@@ -29,11 +32,16 @@ pub struct Relay {
 
 impl Relay {
     pub async fn start(to: SocketAddr) -> Self {
+        Self::start_from(Ipv4Addr::LOCALHOST, to).await
+    }
+
+    /// Starts a relay whose connections come from this address, as a sidecar's do.
+    pub async fn start_from(source: Ipv4Addr, to: SocketAddr) -> Self {
         let (port, (line, changes)) = (Port::free(), watch::channel(Line::default()));
         let listener = TcpListener::bind(port.address).await.expect("a free port");
         let accepting = tokio::spawn(async move {
             while let Ok((tcp, _)) = listener.accept().await {
-                tokio::spawn(connect(tcp, to, changes.clone()));
+                tokio::spawn(connect(tcp, source, to, changes.clone()));
             }
         });
         Self { port, line, _accepting: AbortOnDropHandle::new(accepting) }
@@ -50,8 +58,17 @@ impl Relay {
     }
 }
 
-async fn connect(mut from: TcpStream, to: SocketAddr, line: watch::Receiver<Line>) -> Option<()> {
-    let mut to = TcpStream::connect(to).await.ok()?;
+async fn connect(
+    mut from: TcpStream,
+    source: Ipv4Addr,
+    to: SocketAddr,
+    line: watch::Receiver<Line>,
+) -> Option<()> {
+    let socket = TcpSocket::new_v4().ok()?;
+    if source != Ipv4Addr::LOCALHOST {
+        socket.bind((source, 0).into()).ok()?;
+    }
+    let mut to = socket.connect(to).await.ok()?;
     from.set_nodelay(true).and(to.set_nodelay(true)).ok()?;
     let ((from_reader, from_writer), (to_reader, to_writer)) = (from.split(), to.split());
     tokio::select! {

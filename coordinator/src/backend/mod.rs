@@ -5,6 +5,7 @@ pub(crate) mod credentials;
 pub(crate) mod docker;
 pub(crate) mod http;
 pub(crate) mod kubernetes;
+mod scratch;
 pub mod substrate;
 
 /// A reply above this fails its actor instead of filling memory.

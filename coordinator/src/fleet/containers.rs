@@ -35,6 +35,8 @@ use crate::{
 /// A container that is stopped from outside may lose its address to the next that starts. This is
 /// less than a start takes.
 const PROMISE: Duration = Duration::from_millis(100);
+/// How long a failed start waits for its container to stop. The stop itself may have no limit.
+const FAILED_START_PATIENCE: Duration = Duration::from_secs(15);
 
 #[derive(Default)]
 pub struct Containers {
@@ -113,7 +115,8 @@ impl Fleet {
             && before.state == State::Stopped
         {
             // Or it would run for good, since only an actor that has been ready can be idle.
-            let _ = self.rest_container(actor, spec, Sleep::Stop).await;
+            let _ =
+                timeout(FAILED_START_PATIENCE, self.rest_container(actor, spec, Sleep::Stop)).await;
         }
         ready.map(|address| Route::new(address, PROMISE))
     }

@@ -31,7 +31,8 @@ impl Fleet {
     pub(super) fn change_sources(self: &Arc<Self>, change: impl FnOnce(&mut Sources)) {
         let mut sources = self.sources.lock();
         change(&mut sources);
-        let (new, left_out) = sources.file.with_discovered(&sources.found, &sources.allowed_hosts);
+        let (new, left_out) =
+            sources.file.with_discovered(&sources.found, &sources.allowed_hosts, &self.directory());
         let new = Arc::new(new);
         let old = std::mem::replace(&mut *self.directory.write(), new.clone());
         for Found { actor, .. } in left_out {
@@ -135,9 +136,7 @@ impl Fleet {
             .collect();
         drop(runs);
         for (actor, now) in seen.iter() {
-            let Some(spec) = self.spec(actor).filter(|spec| spec.problem.is_none()) else {
-                continue;
-            };
+            let Some(spec) = self.spec(actor) else { continue };
             self.run_of(actor, &spec, now, None);
             let Some(coordinator) = self.coordinator().filter(|_| !self.is_resting(actor)) else {
                 continue;
@@ -161,7 +160,9 @@ fn announce(found: &Found, directory: &Directory) {
     let Found { actor, prefix, labels, .. } = found;
     let Some(spec) = directory.spec(actor) else { return };
     match (&spec.problem, spec.hosts.first()) {
-        (Some(cause), _) => warn!(%actor, cause, "cannot be served"),
+        (Some(cause), _) => {
+            warn!(%actor, cause, "has a mistake, so it is neither woken nor put to sleep")
+        }
         (None, Some(host)) => info!(%actor, cause = %host, "found"),
         (None, None) => info!(%actor, "found"),
     }

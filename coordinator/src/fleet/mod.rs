@@ -4,6 +4,7 @@
 mod checks;
 mod containers;
 mod discovery;
+mod hazards;
 mod local;
 mod needs;
 mod reload;
@@ -114,7 +115,23 @@ impl Fleet {
             let is_missing = self.containers.daemon.get()?.last_known(&name).is_none();
             is_missing.then(|| format!("there is no container `{name}`"))
         };
-        spec.problem.clone().or_else(|| missing(spec.container_of(actor)?))
+        self.fatal_mistake(actor, &spec).or_else(|| missing(spec.container_of(actor)?))
+    }
+
+    /// Returns the mistake in an actor's labels, unless the actor has been started. One that has
+    /// is served in spite of it.
+    fn fatal_mistake(&self, actor: &ActorId, spec: &Spec) -> Option<String> {
+        spec.problem.clone().filter(|_| !self.is_started(actor, spec))
+    }
+
+    /// Returns whether a listed actor's process, container or pods are there, ready or not.
+    fn is_started(&self, actor: &ActorId, spec: &Spec) -> bool {
+        match spec.platform.is_local() {
+            true => self.is_up(actor),
+            false => {
+                self.remotes.of(Some(spec)).is_ok_and(|backend| backend.is_half_started(actor))
+            }
+        }
     }
 
     pub async fn shut_down(&self) {
@@ -140,7 +157,7 @@ impl Fleet {
         if spec.names.as_ref().is_some_and(|names| !names.contains(actor)) {
             return Err(Failure::new(Fault::NotFound, "it is not among its family's `names`"));
         }
-        if let Some(problem) = &spec.problem {
+        if let Some(problem) = self.fatal_mistake(actor, spec) {
             return Err(Failure::new(Fault::Broken, problem));
         }
         if is_family && spec.is_command() && !spec.dir_of(actor).is_dir() {
@@ -173,6 +190,7 @@ impl Listed for Fleet {
                 },
                 resume_timeout: NO_LIMIT,
                 suspend_timeout: NO_LIMIT,
+                may_stop_unseen: false,
                 ..base
             },
         };
@@ -208,7 +226,11 @@ impl Backend for FleetBackend {
     async fn resume(&self, actor: &ActorId, token: u64, trace: &Trace) -> Result<Route, Failure> {
         let spec = self.0.member(actor)?;
         if let Some(spec) = spec.as_ref().filter(|spec| spec.platform.is_local()) {
-            let _claim = self.0.wake_needs(actor, spec).await?;
+            // The mistake may be in `needs`, and the actor runs already.
+            let _claim = match spec.problem {
+                Some(_) => None,
+                None => Some(self.0.wake_needs(actor, spec).await?),
+            };
             return match &spec.platform {
                 Platform::Command(command) => {
                     self.0.start_program(actor, spec, command, trace).await
@@ -221,6 +243,9 @@ impl Backend for FleetBackend {
     }
 
     async fn suspend(&self, actor: &ActorId, token: u64) -> Result<(), SuspendError> {
+        if let Some(hazard) = self.stop_hazard(actor) {
+            return Err(SuspendError::Refused(hazard));
+        }
         let spec = self.0.spec(actor);
         if let Some(program) = self.0.program(actor) {
             self.0.rest_program(&program, spec.as_deref()).await;
@@ -249,11 +274,22 @@ impl Backend for FleetBackend {
         Ok(Some(page))
     }
 
+    fn stop_hazard(&self, actor: &ActorId) -> Option<String> {
+        self.0.stop_hazard(actor)
+    }
+
+    fn report_hazard(&self, actor: &ActorId, hazard: &str) {
+        // Discovery has reported a mistake already.
+        let spec = self.0.spec(actor).filter(|spec| spec.problem.is_none());
+        if let Some(Ok(backend)) = spec.map(|spec| self.0.remotes.of(Some(&spec))) {
+            backend.report_hazard(actor, hazard);
+        }
+    }
+
     fn is_half_started(&self, actor: &ActorId) -> bool {
-        let spec = self.0.spec(actor).filter(|spec| !spec.platform.is_local());
-        spec.is_some_and(|spec| {
-            self.0.remotes.of(Some(&spec)).is_ok_and(|backend| backend.is_half_started(actor))
-        })
+        self.0
+            .spec(actor)
+            .is_some_and(|spec| !spec.platform.is_local() && self.0.is_started(actor, &spec))
     }
 
     fn is_awaited(&self, actor: &ActorId) -> bool {

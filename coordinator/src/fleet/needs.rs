@@ -57,7 +57,9 @@ impl Fleet {
 
     /// For an actor that is up without them: it was started from outside, or one has crashed.
     pub(super) fn nudge_needs(self: &Arc<Self>, actor: &ActorId, spec: &Spec) {
-        for need in spec.needs_of(actor).filter(|need| !self.is_up(need)) {
+        for need in
+            spec.needs_of(actor).filter(|need| !self.is_up(need) && self.spec(need).is_some())
+        {
             let Some(coordinator) = self.coordinator() else { return };
             let wake = wake_for(need, actor, Mode::Nudge, MARGIN);
             tokio::spawn(async move { coordinator.wake(wake).await });

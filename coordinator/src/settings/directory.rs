@@ -17,6 +17,7 @@ use super::{
     discovered::Defaults,
     hosts::Hosts,
     keys::WakeOn,
+    labels::Labels,
     spec::{Platform, Spec, WaitingPage},
 };
 
@@ -84,6 +85,8 @@ pub struct Directory {
     pub(super) defaults: Arc<Defaults>,
     /// The discovered actors that claim hosts, and whether each has lost one to another.
     pub(super) claimants: HashMap<ActorId, bool>,
+    /// The labels that each discovered actor goes by, once bad ones have been replaced.
+    pub(super) labels: HashMap<ActorId, Labels>,
 }
 
 impl Directory {

@@ -1,10 +1,12 @@
 //! `rouse.yaml`.
 
+mod claims;
 mod directory;
 mod discovered;
 mod file;
 mod hosts;
 mod keys;
+mod labels;
 mod needs;
 mod spec;
 #[cfg(test)]
@@ -19,10 +21,11 @@ use std::{
 use anyhow::anyhow;
 
 pub use self::{
+    claims::AllowedHosts,
     directory::{Directory, Listing, Name},
-    discovered::{AllowedHosts, Found},
     file::{Section, unknown_key},
     keys::{Sleep, Words},
+    labels::Found,
     spec::{DEFAULT_STOP_TIMEOUT, Group, Platform, Spec, WaitingPage},
     watch::Watcher,
 };

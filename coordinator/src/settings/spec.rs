@@ -45,6 +45,8 @@ pub struct Spec {
     pub own_idle: Option<Idle>,
     pub default_idle: Idle,
     pub sleep: Sleep,
+    /// Whether `sleep: stop` is written out, which accepts the loss of what a tmpfs holds.
+    pub is_stop_explicit: bool,
     pub busy: Option<Words>,
     /// A family stands for its member of the same name.
     pub needs: Vec<Name>,
@@ -52,7 +54,8 @@ pub struct Spec {
     pub wake_on: WakeOn,
     pub passive: Vec<PassiveRule>,
     pub waiting_page: WaitingPage,
-    /// What is wrong with a discovered actor. It is then neither woken nor put to sleep.
+    /// What is wrong with a discovered actor. It is then served while it runs, and is neither woken
+    /// nor put to sleep.
     pub problem: Option<String>,
 }
 
@@ -196,6 +199,7 @@ impl<'a> Resolver<'a> {
             own_idle: self.own.idle.as_ref().map(|idle| idle.0),
             default_idle: self.defaults.idle.as_ref().map_or(DEFAULT_IDLE, |idle| idle.0),
             sleep: self.get(|keys| &keys.sleep).copied().unwrap_or_default(),
+            is_stop_explicit: self.get(|keys| &keys.sleep) == Some(&Sleep::Stop),
             busy: self.get(|keys| &keys.busy).map(|busy| command("busy", busy)).transpose()?,
             needs: if is_local { self.needs()? } else { Vec::new() },
             group: self.group().filter(|_| is_local),

@@ -4,7 +4,7 @@ use std::{
     net::SocketAddr,
     sync::{
         Arc,
-        atomic::{AtomicUsize, Ordering::SeqCst},
+        atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
     },
 };
 
@@ -29,6 +29,8 @@ pub struct Tap {
     pub holds_scale_downs: watch::Sender<bool>,
     /// It closes its connections, and each new one.
     pub is_cut: watch::Sender<bool>,
+    /// Watches stay open, and carry nothing.
+    pub mutes_watches: watch::Sender<bool>,
 }
 
 impl Tap {
@@ -49,11 +51,12 @@ impl Tap {
         let (mut server, mut is_cut) = (TcpStream::connect(to).await?, self.is_cut.subscribe());
         client.set_nodelay(true).and(server.set_nodelay(true))?;
         let ((asks, answers), (replies, calls)) = (client.split(), server.split());
+        let is_watch = AtomicBool::new(false);
         tokio::select! {
             biased;
             _ = is_cut.wait_for(|is_cut| *is_cut) => Ok(()),
-            ended = self.carry(asks, calls, true) => ended,
-            ended = self.carry(replies, answers, false) => ended,
+            ended = self.carry(asks, calls, true, &is_watch) => ended,
+            ended = self.carry(replies, answers, false, &is_watch) => ended,
         }
     }
 
@@ -62,6 +65,7 @@ impl Tap {
         mut from: ReadHalf<'_>,
         mut to: WriteHalf<'_>,
         is_from_rouse: bool,
+        is_watch: &AtomicBool,
     ) -> io::Result<()> {
         let mut buffer = vec![0; 64 << 10];
         while let size @ 1.. = from.read(&mut buffer).await? {
@@ -72,6 +76,12 @@ impl Tap {
             if is_from_rouse && text.contains(r#""spec":{"replicas":0}"#) {
                 self.scale_downs.fetch_add(1, SeqCst);
                 let _ = self.holds_scale_downs.subscribe().wait_for(|holds| !holds).await;
+            }
+            if is_from_rouse && text.contains(" HTTP/1.1\r\n") {
+                is_watch.store(!is_call, SeqCst);
+            }
+            if !is_from_rouse && is_watch.load(SeqCst) {
+                let _ = self.mutes_watches.subscribe().wait_for(|mutes| !mutes).await;
             }
             to.write_all(&buffer[..size]).await?;
         }

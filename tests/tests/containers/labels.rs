@@ -7,7 +7,7 @@ use rouse_tests::{
     run::Folder,
 };
 
-use crate::until_noted;
+use crate::{assert_answers, until_noted};
 
 #[tokio::test]
 async fn a_bad_label_fails_only_its_actor_and_none_runs_a_command_or_takes_a_host() {
@@ -30,8 +30,11 @@ async fn a_bad_label_fails_only_its_actor_and_none_runs_a_command_or_takes_a_hos
         project.enable(name, &[&format!("--label=rouse.{label}")], SERVE).await;
     }
     let run = project.run("coordinator: { allow_hosts: apps.test }", &[]).await;
-    for (name, _, cause) in mistakes {
-        run.get(name).send().await.assert_refused(Reason::ActorFailed);
+    for (name, label, cause) in mistakes {
+        // A mistake in `hosts` must not open the default host.
+        let reason =
+            if label.starts_with("hosts") { Reason::InvalidActor } else { Reason::ActorFailed };
+        run.get(name).send().await.assert_refused(reason);
         until_noted(&run, name, cause).await;
     }
     assert_eq!(run.at("shop.apps.test").send().await.text(), "My_Shop.1\n");
@@ -53,5 +56,28 @@ async fn a_missing_socket_is_named() {
             !finished.succeeded && said.contains(&format!("cannot use Docker at {socket}")),
             "{said}"
         );
+    }
+}
+
+#[tokio::test]
+async fn a_container_that_runs_with_a_bad_label_is_served_kept_awake_and_reached_no_further() {
+    let project = Project::start().await;
+    project.enable("hasty", &["--label=rouse.idle=5M", "--label=rouse.needs=nobody"], SERVE).await;
+    project.enable("private", &["--label=rouse.hosts=secret.test,http://typo"], SERVE).await;
+    project.enable("clock", &[], SERVE).await;
+    for name in ["hasty", "private"] {
+        project.command("start", name).await;
+    }
+    let run = project.run("", &["--idle=2s"]).await;
+    assert_answers(&run, "hasty", "hasty").await;
+    assert_eq!(run.at("secret.test").send().await.text(), "private\n");
+    run.get("private").send().await.assert_refused(Reason::InvalidActor);
+    assert_answers(&run, "clock", "clock").await;
+    project.until_status("clock", "exited").await;
+    for name in ["hasty", "private"] {
+        until_noted(&run, name, "kept awake until that is mended").await;
+        assert_eq!(run.why(name).await["state"], "awake");
+        assert!(!run.folder.finish(&["sleep", "--force", name]).await.succeeded);
+        assert_eq!(project.inspect(name, "State.Status").await, "running");
     }
 }

@@ -1,6 +1,7 @@
 //! Containers, on the real Docker daemon. `make test-containers` makes their images.
 
 mod example;
+mod hazards;
 mod labels;
 mod needs;
 mod outside;

@@ -41,8 +41,8 @@ async fn rouse_follows_what_is_done_from_outside() {
 }
 
 #[tokio::test]
-async fn no_request_reaches_a_container_that_took_the_address_even_with_events_cut() {
-    for is_cut in [false, true] {
+async fn no_request_reaches_a_container_that_took_the_address_even_with_events_cut_or_silent() {
+    for (is_cut, is_silent) in [(false, false), (true, false), (false, true)] {
         let project = Project::start().await;
         project.enable("a", &[], SERVE).await;
         project.create("thief", &[], SERVE).await;
@@ -52,6 +52,7 @@ async fn no_request_reaches_a_container_that_took_the_address_even_with_events_c
         if is_cut {
             project.tap.cut();
         }
+        project.tap.mutes_events.store(is_silent, SeqCst);
         project.command("kill", "a").await;
         project.command("start", "thief").await;
         assert_eq!(project.ip("thief").await, address);
@@ -66,19 +67,26 @@ async fn no_request_reaches_a_container_that_took_the_address_even_with_events_c
 }
 
 #[tokio::test]
-async fn requests_cost_the_daemon_nothing() {
+async fn requests_share_inspections_and_unknown_names_cost_the_daemon_nothing() {
     let project = Project::start().await;
     project.enable("a", &[], SERVE).await;
     let run = project.run("", &[]).await;
     assert_answers(&run, "a", "a").await;
     // Other tests' containers cause calls too, so any one quiet spell will do.
-    until("fifty requests pass with no call", async || {
+    until("fifty unknown names cause no call", async || {
         let before = project.tap.calls.load(SeqCst);
-        for _ in 0..25 {
-            assert_answers(&run, "a", "a").await;
+        for _ in 0..50 {
             run.get("no/body").send().await.assert_refused(Reason::ActorNotFound);
         }
         project.tap.calls.load(SeqCst) == before
+    })
+    .await;
+    until("requests cause at most one call in 20 ms", async || {
+        let (before, started) = (project.tap.calls.load(SeqCst), std::time::Instant::now());
+        for _ in 0..50 {
+            assert_answers(&run, "a", "a").await;
+        }
+        (project.tap.calls.load(SeqCst) - before) as u128 <= 1 + started.elapsed().as_millis() / 20
     })
     .await;
 }

@@ -6,7 +6,7 @@ use rouse_tests::{
     client::{Call, host_of},
     docker::setting,
     kubernetes::{Answer, App, Namespace, shell},
-    process::in_repository,
+    process::{in_repository, rouse, run, tool},
     run::Folder,
     valkey::lease_key,
     wait::{until, until_some},
@@ -35,6 +35,27 @@ fn values(apps: &Namespace) -> Value {
     values
 }
 
+/// This cluster enforces no NetworkPolicy, so the test reaches Rouse's pods as a tenant's pod could.
+async fn assert_closed_to_tenants(
+    gateway: String,
+    coordinator: String,
+    valkey: String,
+    actor: &str,
+) {
+    let metrics: SocketAddr = format!("{gateway}:9901").parse().unwrap();
+    Call::get(metrics, "/stats/prometheus").send().await.assert_served();
+    assert_eq!(Call::get(metrics, "/healthcheck/ok").post("").send().await.status, 404);
+    assert!(tokio::net::TcpStream::connect((metrics.ip(), 9900)).await.is_err());
+
+    let mut write = tool("valkey-cli");
+    write.args(["-h", &valkey, "set", "tenant", "here"]);
+    assert!(run(write).await.stdout.contains("NOAUTH"));
+
+    let mut sleep = rouse("sleep");
+    sleep.args([actor, "--coordinator", &format!("{coordinator}:7400")]);
+    assert!(run(sleep).await.stderr.contains("only an operator"));
+}
+
 #[tokio::test]
 async fn the_guide_works_and_no_request_fails_when_rouses_own_pods_go() {
     let home = Namespace::alone().await;
@@ -57,6 +78,18 @@ async fn the_guide_works_and_no_request_fails_when_rouses_own_pods_go() {
     let call = |actor: &str| Call::new(gateway, &host_of(actor, "apps.example.com"));
     let (web, slow) = (apps.actor("web"), apps.actor("slow"));
     Answer::from_actor(&call(&web).send().await, &web);
+
+    let pod_ip = async |name| {
+        home.field(&format!("pods -l app.kubernetes.io/name={name}"), ".items[0].status.podIP")
+            .await
+    };
+    assert_closed_to_tenants(
+        pod_ip("rouse-gateway").await,
+        pod_ip("rouse-coordinator").await,
+        pod_ip("rouse-valkey").await,
+        &web,
+    )
+    .await;
 
     let kill_holder = async {
         let read = format!("exec deployment/rouse-valkey -- valkey-cli get '{}'", lease_key(&slow));

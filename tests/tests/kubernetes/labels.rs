@@ -55,6 +55,11 @@ async fn a_bad_service_fails_alone_and_says_why() {
         assert_eq!(tenant.replicas(&format!("deployment/{name}")).await, "0");
     }
     rouse.ask(&tenant.actor("sound")).await;
+    // Its pod now serves the Service `two` as well, which could not wake it again.
+    until("it is kept awake", async || {
+        rouse.run.why(&tenant.actor("sound")).await["note"].to_string().contains("also serve")
+    })
+    .await;
 
     // The older Service made the newer claim, which a restart must not forget.
     let noted = async || space.field("configmaps", "..data.v1").await;

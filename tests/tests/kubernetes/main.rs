@@ -2,6 +2,7 @@
 
 mod causes;
 mod chart;
+mod hazards;
 mod labels;
 mod sleep;
 mod waking;

@@ -6,6 +6,7 @@ use rouse_proto::Reason;
 use rouse_tests::{
     docker::setting,
     kubernetes::{Answer, App, Namespace},
+    wait::{ms, until},
 };
 
 use crate::under_load;
@@ -21,11 +22,16 @@ async fn nothing_is_put_to_sleep_on_old_news() {
         space.until_event("web", "Woke", "").await;
         rouse.tap.calls.load(SeqCst)
     };
-    let before = calls().await;
-    for _ in 0..50 {
-        rouse.ask(&leaver).await;
-    }
-    assert_eq!(calls().await, before, "lookups have called the API server");
+    until("requests go by the Service's address, and cause no call", async || {
+        let before = calls().await;
+        for _ in 0..12 {
+            rouse.ask(&leaver).await;
+            rouse.ask(&space.actor("web")).await;
+            tokio::time::sleep(ms(100)).await;
+        }
+        calls().await == before
+    })
+    .await;
 
     rouse.tap.is_cut.send_replace(true);
     space.kubectl("label service/leaver rouse/enabled-").await;
@@ -39,6 +45,26 @@ async fn nothing_is_put_to_sleep_on_old_news() {
     assert!(!rouse.run.folder.finish(&["sleep", &leaver]).await.succeeded);
     assert_eq!(rouse.tap.scale_downs.load(SeqCst), 0);
     rouse.sleep(&space.actor("web")).await;
+}
+
+/// Pods on the node's own network all have the same address.
+#[tokio::test]
+async fn no_request_reaches_a_pod_that_took_the_address_while_the_watches_were_silent() {
+    let space = Namespace::alone().await;
+    let on_node = |name| App::new(name).headless().probed_every(1).pod("hostNetwork", true.into());
+    space.add([on_node("first"), on_node("thief").unlabelled()]).await;
+    let (rouse, first) = (space.run(&[]).await, space.actor("first"));
+    rouse.ask(&first).await;
+    rouse.tap.mutes_watches.send_replace(true);
+    space.kubectl("scale deployment/first --replicas 0").await;
+    space.until_field("pods -l app=first", ".items[*].metadata.name", "").await;
+    space.kubectl("scale deployment/thief --replicas 1").await;
+    space.kubectl("rollout status deployment/thief").await;
+    let reply = rouse.run.get(&first).hold(2000).send().await;
+    assert!(!reply.header("x-rouse-reason").is_empty(), "{reply:?}");
+    // The next test may need the node's port.
+    drop(rouse);
+    space.kubectl("delete deployment/first deployment/thief --cascade foreground").await;
 }
 
 /// It runs last, by its name, since the cluster's controllers are slow for a while after it.

@@ -6,7 +6,10 @@ use std::{
     time::Duration,
 };
 
-use bollard::models::{ContainerConfig, ContainerInspectResponse, EndpointSettings, PortBinding};
+use bollard::models::{
+    ContainerConfig, ContainerInspectResponse, EndpointSettings, HostConfig, Mount, MountType,
+    PortBinding,
+};
 use ipnet::IpNet;
 
 const USUAL_HEALTH_TIMEOUT: Duration = Duration::from_secs(30);
@@ -34,6 +37,11 @@ pub struct Container {
     /// How its last run ended.
     pub ending: String,
     pub is_removed_when_stopped: bool,
+    /// The names or ids of the containers whose network, process or IPC namespace it has joined.
+    pub joined: Vec<String>,
+    /// Where it has a tmpfs mounted, in order.
+    pub tmpfs_paths: Vec<String>,
+    /// It is `Duration::MAX` for a container that must never be killed.
     pub stop_timeout: Option<Duration>,
     pub health_check: Option<(Vec<String>, Duration)>,
     pub is_on_host_network: bool,
@@ -81,10 +89,14 @@ impl From<ContainerInspectResponse> for Container {
                 _ => format!("exited with status {}", state.exit_code.unwrap_or(0)),
             },
             is_removed_when_stopped: host.auto_remove == Some(true),
+            joined: [&host.network_mode, &host.pid_mode, &host.ipc_mode]
+                .into_iter()
+                .filter_map(|mode| Some(mode.as_ref()?.strip_prefix("container:")?.to_owned()))
+                .collect(),
+            tmpfs_paths: tmpfs_paths(&host),
             stop_timeout: config
                 .stop_timeout
-                .and_then(|seconds| seconds.try_into().ok())
-                .map(Duration::from_secs),
+                .map(|seconds| seconds.try_into().map_or(Duration::MAX, Duration::from_secs)),
             health_check: health_check(&config),
             is_on_host_network: host.network_mode.as_deref() == Some("host"),
             addresses,
@@ -93,6 +105,16 @@ impl From<ContainerInspectResponse> for Container {
             labels: config.labels.into_iter().flatten().collect(),
         }
     }
+}
+
+fn tmpfs_paths(host: &HostConfig) -> Vec<String> {
+    let is_tmpfs = |mount: &&Mount| mount.typ == Some(MountType::TMPFS);
+    let mounted =
+        host.mounts.iter().flatten().filter(is_tmpfs).filter_map(|one| one.target.clone());
+    let mut paths: Vec<_> =
+        host.tmpfs.iter().flatten().map(|(path, _)| path.clone()).chain(mounted).collect();
+    paths.sort_unstable();
+    paths
 }
 
 fn addresses(network: &EndpointSettings) -> impl Iterator<Item = IpNet> {

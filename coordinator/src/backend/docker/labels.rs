@@ -62,10 +62,10 @@ fn describe(container: &Container, actor: &ActorId, all: &[(&Container, ActorId)
         })
     };
     if let Some(needs) = found.labels.get_mut("needs") {
-        match Found::list(needs).map(neighbour).collect::<Result<Vec<_>, _>>() {
-            Ok(actors) => *needs = actors.join(","),
-            Err(problem) => found.problem = Some(problem),
-        }
+        let (actors, problems): (Vec<_>, Vec<_>) =
+            Found::list(needs).map(neighbour).partition(Result::is_ok);
+        found.problem = found.problem.or(problems.into_iter().find_map(Result::err));
+        *needs = actors.into_iter().flatten().collect::<Vec<_>>().join(",");
     }
     found
 }

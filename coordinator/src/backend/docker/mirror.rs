@@ -17,11 +17,11 @@ use rouse_core::backend::Failure;
 use tokio::{
     sync::watch,
     task::JoinHandle,
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout},
 };
 use tracing::warn;
 
-use super::{Container, Daemon, PATIENCE};
+use super::{Container, Daemon, PATIENCE, State};
 
 const EVENTS: [&str; 9] =
     ["create", "start", "die", "pause", "unpause", "rename", "destroy", "connect", "disconnect"];
@@ -29,6 +29,10 @@ const EVENTS: [&str; 9] =
 const OVERLAP: Duration = Duration::from_secs(10);
 const INSPECTED_AT_ONCE: usize = 8;
 const LISTING_PATIENCE: Duration = Duration::from_secs(2);
+/// A burst of lookups shares one inspection for this long, which is far less than a start takes.
+const CONFIRMED_FOR: Duration = Duration::from_millis(20);
+/// An event that is later than this, after its change has been seen, is taken to be lost.
+const EVENT_PATIENCE: Duration = Duration::from_secs(2);
 const PAUSE: Duration = Duration::from_millis(200);
 
 #[derive(Default)]
@@ -69,8 +73,46 @@ impl Mirror {
 }
 
 impl Daemon {
-    /// Makes no call. It waits for one that an event has caused.
+    /// Returns the container as it is now. An event stream can stay open and carry nothing, so one
+    /// that seems to run is checked with the daemon: its address may have gone to another.
     pub async fn container(&self, name_or_id: &str) -> Result<Option<Arc<Container>>, Failure> {
+        match self.mirrored(name_or_id).await? {
+            Some(known) if known.state != State::Stopped && !self.confirms(&known).await? => {
+                self.disagreement.notify_one();
+                self.refresh(&known.id).await;
+                self.mirrored(name_or_id).await
+            }
+            known => Ok(known),
+        }
+    }
+
+    /// Returns whether the daemon describes the container as the mirror does.
+    async fn confirms(&self, known: &Container) -> Result<bool, Failure> {
+        let (asked, is_fresh) = (Instant::now(), |at: &Instant| at.elapsed() < CONFIRMED_FOR);
+        if self.confirmed.lock().get(&known.id).is_some_and(is_fresh) {
+            return Ok(true);
+        }
+        let described = self.describe(&known.id).await;
+        let described = described.map_err(|error| {
+            Failure::unavailable(format!("cannot inspect its container: {error:#}"))
+        })?;
+        let agrees = described.as_ref() == Some(known);
+        let mut confirmed = self.confirmed.lock();
+        confirmed.retain(|_, at| is_fresh(at));
+        confirmed.extend(agrees.then(|| (known.id.clone(), asked)));
+        Ok(agrees)
+    }
+
+    /// Asks the daemon. Returns `None` if it has no such container.
+    async fn describe(&self, id: &str) -> anyhow::Result<Option<Container>> {
+        match timeout(PATIENCE, self.client.inspect_container(id, None)).await? {
+            Err(Error::DockerResponseServerError { status_code: 404, .. }) => Ok(None),
+            found => Ok(Some(found?.into())),
+        }
+    }
+
+    /// Reads the mirror, once any inspection that an event has caused has ended.
+    async fn mirrored(&self, name_or_id: &str) -> Result<Option<Arc<Container>>, Failure> {
         let mut changes = self.mirror.subscribe();
         let mirror = changes
             .wait_for(|mirror| mirror.outage.is_some() || mirror.is_sure_of(name_or_id))
@@ -140,7 +182,14 @@ impl Daemon {
             filters: Some(filters.into()),
         }));
         self.mirror.send_modify(|mirror| mirror.outage = None);
-        while let Some(event) = events.try_next().await? {
+        let mut last_event = Instant::now();
+        loop {
+            let event = tokio::select! {
+                biased;
+                event = events.try_next() => event?.context("the stream ended")?,
+                () = self.until_events_are_missed(last_event) => bail!("a change came with no event"),
+            };
+            last_event = Instant::now();
             let subject = event.actor.context("an event has no subject")?;
             let is_of_network = event.typ == Some(bollard::models::EventMessageTypeEnum::NETWORK);
             let id = if is_of_network {
@@ -153,7 +202,17 @@ impl Daemon {
                 self.inspect_apart(id);
             }
         }
-        bail!("the stream ended")
+    }
+
+    /// Returns once the daemon has shown a change whose event is overdue.
+    async fn until_events_are_missed(&self, last_event: Instant) {
+        loop {
+            self.disagreement.notified().await;
+            // Otherwise the last event may well be the one for that change.
+            if last_event.elapsed() > EVENT_PATIENCE {
+                return sleep(EVENT_PATIENCE).await;
+            }
+        }
     }
 
     fn inspect_apart(self: &Arc<Self>, id: String) -> JoinHandle<()> {
@@ -182,12 +241,10 @@ impl Daemon {
         let counts = |mirror: &Mirror| mirror.doubts.get(id) == Some(&number);
         let mut pause = PAUSE;
         while counts(&self.mirror.borrow()) {
-            let found = match timeout(PATIENCE, self.client.inspect_container(id, None)).await {
-                Ok(Ok(found)) => Some(found.into()),
-                Ok(Err(Error::DockerResponseServerError { status_code: 404, .. })) => None,
-                failed => {
-                    let cause = failed.ok().and_then(Result::err).map(|error| error.to_string());
-                    warn!(id, cause, "cannot inspect a container");
+            let found = match self.describe(id).await {
+                Ok(found) => found,
+                Err(error) => {
+                    warn!(id, cause = format!("{error:#}"), "cannot inspect a container");
                     sleep(pause).await;
                     pause = PATIENCE.min(pause * 2);
                     continue;

@@ -1,11 +1,12 @@
 //! Docker's daemon: what it has, as its events tell, and the calls that change that.
 
 mod container;
+mod hazards;
 mod labels;
 mod mirror;
 mod reach;
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use anyhow::{Context, bail};
 use bollard::{
@@ -16,8 +17,12 @@ use bollard::{
     query_parameters::{LogsOptions, StopContainerOptions},
 };
 use futures_util::{StreamExt, TryStreamExt};
+use parking_lot::Mutex;
 use rouse_core::backend::{Failure, Fault};
-use tokio::{sync::watch, time::timeout};
+use tokio::{
+    sync::{Notify, watch},
+    time::{Instant, timeout},
+};
 
 use self::mirror::Mirror;
 pub use self::{
@@ -31,6 +36,8 @@ use crate::output::without_colours;
 const PATIENCE: Duration = Duration::from_secs(10);
 /// A stop takes as long as it is told to.
 const LONGEST_CALL: Duration = Duration::from_secs(2 * 86_400);
+/// As the time of a stop, this has Docker wait for as long as the container takes.
+const NEVER_KILL: i32 = -1;
 const OUTPUT_LINES: usize = 30;
 const LONGEST_LINE: usize = 2000;
 
@@ -39,6 +46,10 @@ pub struct Daemon {
     /// Its containers' addresses then mean nothing here.
     is_rootless: bool,
     mirror: watch::Sender<Mirror>,
+    /// When the daemon was last asked about each container, if it then agreed with the mirror.
+    confirmed: Mutex<HashMap<String, Instant>>,
+    /// Is told when the daemon has disagreed with the mirror, which may mean that events have stopped.
+    disagreement: Notify,
 }
 
 impl Daemon {
@@ -49,7 +60,13 @@ impl Daemon {
             let options = client.info().await?.security_options.unwrap_or_default();
             let is_rootless = options.iter().any(|option| option.contains("rootless"));
             let (client, mirror) = (client.with_timeout(LONGEST_CALL), watch::Sender::default());
-            let daemon = Arc::new(Self { client, is_rootless, mirror });
+            let daemon = Arc::new(Self {
+                client,
+                is_rootless,
+                mirror,
+                confirmed: Mutex::default(),
+                disagreement: Notify::new(),
+            });
             daemon.start_following().await.map(|()| daemon)
         };
         let connected =
@@ -79,11 +96,14 @@ impl Daemon {
 
     pub async fn stop(&self, container: &Container, patience: Duration) -> Result<(), Failure> {
         if container.is_removed_when_stopped {
-            let cause = "it was made with --rm, so a stop would delete it; use `sleep: pause`, or make it again without";
-            return Err(Failure::new(Fault::Denied, cause));
+            return Err(Failure::new(Fault::Denied, hazards::WOULD_BE_DELETED));
         }
-        let seconds = Some(patience.as_secs_f64().ceil() as i32);
-        let options = StopContainerOptions { t: seconds, signal: None };
+        let seconds = if patience == Duration::MAX {
+            NEVER_KILL
+        } else {
+            patience.as_secs_f64().ceil() as i32
+        };
+        let options = StopContainerOptions { t: Some(seconds), signal: None };
         let result = self.client.stop_container(&container.id, Some(options)).await;
         self.refresh(&container.id).await;
         result.map_err(failure)

@@ -36,7 +36,7 @@ impl Daemon {
         match container.ports.get(&port).copied().flatten() {
             _ if !direct.is_empty() => Ok(direct),
             // Loopback would be Rouse's own.
-            _ if self.runs_rouse() => {
+            _ if self.containers().iter().any(|one| one.runs_rouse()) => {
                 Err("it shares no network with Rouse's container; add one".into())
             }
             _ if container.is_on_host_network => {
@@ -48,13 +48,13 @@ impl Daemon {
             )),
         }
     }
+}
 
-    fn runs_rouse(&self) -> bool {
-        let system = rustix::system::uname();
-        let is_own = |one: &Container| {
-            one.hostname.as_bytes() == system.nodename().to_bytes() && !one.is_on_host_network
-        };
-        self.containers().iter().any(|one| is_own(one))
+impl Container {
+    /// Returns whether this process runs in the container, going by its host name.
+    pub(super) fn runs_rouse(&self) -> bool {
+        self.hostname.as_bytes() == rustix::system::uname().nodename().to_bytes()
+            && !self.is_on_host_network
     }
 }
 

@@ -7,36 +7,21 @@ use std::{
 };
 
 use futures_util::{StreamExt, stream};
-use rouse_core::ready::ReadyCheck;
 use rouse_proto::ActorId;
 use tokio::time::sleep;
 use tracing::warn;
 
 use super::{
     Cluster,
-    service::{PREFIX, Port, Service},
+    binding::{Binding, OWN_KEYS, WorkloadIndex},
+    service::{PREFIX, Service},
     workload::Workload,
 };
-use crate::{
-    settings::{DEFAULT_STOP_TIMEOUT, Directory, Found, Platform},
-    values,
-};
+use crate::settings::{Directory, Found, Platform};
 
 /// Changes that come together are taken up together.
 const REST: Duration = Duration::from_millis(100);
 const FAILED_CLAIMS: &str = "failed-claims";
-/// These are read here, and the rest by the directory.
-const OWN_KEYS: [&str; 4] = ["workload", "port", "sleep", "stop_timeout"];
-
-pub struct Binding {
-    pub service: Arc<Service>,
-    /// As it was when it was bound.
-    pub workload: Arc<Workload>,
-    pub port: Port,
-    /// Whether Rouse may connect to it.
-    pub is_checked: bool,
-    pub stop_timeout: Duration,
-}
 
 pub struct Discovery {
     cluster: Arc<Cluster>,
@@ -88,30 +73,62 @@ impl Discovery {
             (all.services.values().cloned().collect(), all.workloads().cloned().collect())
         };
         self.rank(services);
-        self.seconds.clear();
-        let (index, mut owners) = (index_by_label(&workloads), HashMap::new());
-        let (mut bindings, mut found) = (HashMap::new(), Vec::new());
-        for (actor, service) in &self.services {
-            let binding = bind(service, &index, &self.cluster.usual_check).and_then(|binding| {
-                let workload = &binding.workload;
-                self.ever_bound.insert(workload.uid.clone(), workload.clone());
-                // One would put it to sleep under the other's requests.
-                match *owners.entry(workload.uid.clone()).or_insert(actor) {
-                    owner if owner == actor => Ok(Arc::new(binding)),
-                    owner => {
-                        self.seconds.insert(actor.clone());
-                        Err(format!("{workload} is `{owner}` already; label only one Service"))
-                    }
-                }
-            });
+        let bindings = self.bind_all(&WorkloadIndex::new(&workloads));
+        let describe = |(actor, service): &(ActorId, Arc<Service>)| {
             let mut labels = service.keys.clone();
             labels.retain(|key, _| !OWN_KEYS.contains(&key.as_str()));
-            let (platform, problem) = (Platform::Usual, binding.as_ref().err().cloned());
-            found.push(Found { actor: actor.clone(), platform, prefix: PREFIX, labels, problem });
-            bindings.insert(actor.clone(), binding);
-        }
-        *self.cluster.bindings.write() = bindings;
+            let problem = bindings[actor]
+                .as_ref()
+                .map_or_else(|problem| Some(problem.clone()), |binding| binding.problem.clone());
+            Found {
+                actor: actor.clone(),
+                platform: Platform::Usual,
+                prefix: PREFIX,
+                labels,
+                problem,
+            }
+        };
+        let found = self.services.iter().map(describe).collect();
+        *self.cluster.bindings.write() =
+            bindings.into_iter().map(|(actor, binding)| (actor, binding.map(Arc::new))).collect();
         found
+    }
+
+    /// Gives each workload to the first Service that asks for it.
+    fn bind_all(&mut self, index: &WorkloadIndex) -> HashMap<ActorId, Result<Binding, String>> {
+        let (mut bindings, mut owners, mut dependents) =
+            (HashMap::new(), HashMap::new(), HashMap::new());
+        self.seconds.clear();
+        for (actor, service) in &self.services {
+            let last = self.cluster.binding(actor).ok();
+            let mut bound =
+                Binding::new(service, index, &self.cluster.usual_check, last.as_deref());
+            if let Ok(binding) = &mut bound {
+                if let Some(workload) = binding.workload.take() {
+                    self.ever_bound.insert(workload.uid.clone(), workload.clone());
+                    match *owners.entry(workload.uid.clone()).or_insert(actor) {
+                        owner if owner == actor => binding.workload = Some(workload),
+                        owner => {
+                            self.seconds.insert(actor.clone());
+                            binding.problem = Some(format!(
+                                "{workload} is `{owner}` already; label only one Service"
+                            ));
+                        }
+                    }
+                }
+                if binding.workload.is_none() {
+                    dependents.extend(
+                        index.selected_by(service).iter().map(|one| (one.uid.clone(), actor)),
+                    );
+                }
+            }
+            bindings.insert(actor.clone(), bound);
+        }
+        for binding in bindings.values_mut().flatten() {
+            let dependent = binding.workload.as_ref().and_then(|own| dependents.get(&own.uid));
+            binding.dependent = dependent.map(|actor| (*actor).clone());
+        }
+        bindings
     }
 
     fn rank(&mut self, mut services: Vec<Arc<Service>>) {
@@ -136,13 +153,17 @@ impl Discovery {
     pub fn conclude(&mut self, directory: &Directory) {
         let problem_of = |actor| directory.spec(actor)?.problem.clone();
         let failed =
-            self.services.iter().filter_map(|(actor, one)| Some((one, problem_of(actor)?)));
+            self.services.iter().filter_map(|(actor, one)| Some((actor, one, problem_of(actor)?)));
         let (failed, cluster): (Vec<_>, _) = (failed.collect(), self.cluster.clone());
-        let id =
-            |(service, problem): &(&Arc<Service>, String)| (service.uid.clone(), problem.clone());
+        let id = |(_, service, problem): &(&ActorId, &Arc<Service>, String)| {
+            (service.uid.clone(), problem.clone())
+        };
         let new = failed.iter().filter(|one| !self.reported.contains(&id(one)));
-        let reports: Vec<_> =
-            new.map(|(service, problem)| cluster.report(service, problem)).collect();
+        let report = |(actor, service, problem): &(&ActorId, &Arc<Service>, String)| {
+            let reason = if cluster.is_scaled_up(actor) { "KeptAwake" } else { "CannotServe" };
+            cluster.report(service.reference(), reason, problem)
+        };
+        let reports: Vec<_> = new.map(report).collect();
         self.reported = failed.iter().map(id).collect();
         let has_lost = |actor| directory.has_lost_a_claim(actor) || self.seconds.contains(actor);
         let losers = self.services.iter().filter(|(actor, _)| has_lost(actor));
@@ -180,67 +201,5 @@ async fn store_failed_claims(cluster: &Cluster, claims: BTreeSet<String>) {
             }
             Ok(()) => return,
         }
-    }
-}
-
-/// By a namespace, and a label of their pods.
-type Index<'a> = HashMap<[&'a str; 3], Vec<&'a Arc<Workload>>>;
-
-fn index_by_label(workloads: &[Arc<Workload>]) -> Index<'_> {
-    let mut index = Index::new();
-    for workload in workloads {
-        for (key, value) in &workload.pod_labels {
-            index.entry([&workload.namespace, key, value]).or_default().push(workload);
-        }
-    }
-    index
-}
-
-fn bind(
-    service: &Arc<Service>,
-    index: &Index,
-    usual_check: &ReadyCheck,
-) -> Result<Binding, String> {
-    let key = |key: &str| service.keys.get(key).map(|text| text.trim());
-    if key("sleep").is_some_and(|how| how != "stop") {
-        return Err("rouse/sleep: remove it; a pod cannot be paused".into());
-    }
-    let stop_timeout = key("stop_timeout").map_or(Ok(DEFAULT_STOP_TIMEOUT), values::duration);
-    Ok(Binding {
-        service: service.clone(),
-        workload: workload_of(service, key("workload"), index)?,
-        port: service.main_port()?.clone(),
-        is_checked: key("ready").map_or(*usual_check != ReadyCheck::None, |check| check != "none"),
-        stop_timeout: stop_timeout.map_err(|fix| format!("rouse/stop_timeout: {fix}"))?,
-    })
-}
-
-/// Always one in the Service's namespace whose pods it selects.
-fn workload_of(
-    service: &Service,
-    named: Option<&str>,
-    index: &Index,
-) -> Result<Arc<Workload>, String> {
-    let with_label = |(key, value): (&String, &String)| {
-        index
-            .get(&[&service.namespace, key, value].map(String::as_str))
-            .cloned()
-            .unwrap_or_default()
-    };
-    let narrowest = service.selector.iter().map(with_label).min_by_key(Vec::len);
-    let mut selected = narrowest.ok_or("the Service has no selector")?;
-    selected.retain(|one| {
-        service.selects(&one.pod_labels)
-            && named.is_none_or(|name| name.eq_ignore_ascii_case(&one.to_string()))
-    });
-    match (&selected[..], named) {
-        ([only], _) => Ok(Arc::clone(only)),
-        ([first, second, ..], _) => {
-            Err(format!("the Service selects both {first} and {second}; name one in rouse/workload"))
-        }
-        ([], None) => Err("the Service selects the pods of no Deployment or StatefulSet".into()),
-        ([], Some(_)) => Err(
-            "rouse/workload: write deployment/NAME or statefulset/NAME, of one in this namespace whose pods the Service selects".into(),
-        ),
     }
 }

@@ -14,7 +14,7 @@ use kube::{
 };
 use tracing::warn;
 
-use super::{Cluster, api::call, service::Service, workload::Workload};
+use super::{Cluster, api::call, workload::Workload};
 
 impl Cluster {
     /// In the background: no request waits for it.
@@ -22,22 +22,15 @@ impl Cluster {
         tokio::spawn(self.create(fastrand::u64(..), workload.reference(), kind, reason, message));
     }
 
-    /// Every replica gives it the same name, so there is one.
+    /// Records a warning. Its name comes from its content, so all replicas and all tries make one.
     pub(super) fn report(
         &self,
-        service: &Service,
+        subject: ObjectReference,
+        reason: &str,
         problem: &str,
     ) -> impl Future<Output = ()> + use<> {
-        let subject = ObjectReference {
-            api_version: Some("v1".into()),
-            kind: Some("Service".into()),
-            namespace: Some(service.namespace.clone()),
-            name: Some(service.name.clone()),
-            uid: Some(service.uid.clone()),
-            ..ObjectReference::default()
-        };
-        let id = FnvBuildHasher::default().hash_one((&service.uid, problem));
-        self.create(id, subject, "Warning", "CannotServe", problem.into())
+        let id = FnvBuildHasher::default().hash_one((&subject.uid, problem));
+        self.create(id, subject, "Warning", reason, problem.into())
     }
 
     fn create(

@@ -26,6 +26,7 @@ use tracing::warn;
 use super::{
     Cluster,
     api::ApiError,
+    binding::Binding,
     pod::Pod,
     service::{ENABLED, Service},
     workload::{Kind, Workload},
@@ -35,7 +36,7 @@ const FIRST_LISTING: Duration = Duration::from_secs(60);
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 /// A watch that dies unheard is noticed soon after this.
-const WATCH_SECONDS: u32 = 60;
+const WATCH_SECONDS: u32 = 10;
 /// A pod's name starts with at least this much of its workload's.
 const SHARED_NAME: usize = 50;
 
@@ -54,7 +55,7 @@ pub struct Mirror {
 
 #[derive(Clone)]
 pub struct Outage {
-    pub since: Instant,
+    since: Instant,
     /// `None` until the first listing has ended.
     pub cause: Option<String>,
 }
@@ -89,6 +90,19 @@ impl Mirror {
         let alike = (workload.namespace.clone(), start.to_owned())
             ..(workload.namespace.clone(), format!("{start}~"));
         self.pods.range(alike).map(|(_, pod)| pod).filter(|pod| pod.belongs_to(workload))
+    }
+
+    /// Returns the pods that may get the Service's requests, with those that are terminating.
+    pub fn pods_for(&self, Binding { service, workload, .. }: &Binding) -> Vec<Arc<Pod>> {
+        let is_selected = |pod: &&Arc<Pod>| pod.is_selected_by(service);
+        let Some(workload) = workload else {
+            let from_namespace = self.pods.range((service.namespace.clone(), String::new())..);
+            let in_namespace =
+                from_namespace.take_while(|((namespace, _), _)| *namespace == service.namespace);
+            return in_namespace.map(|(_, pod)| pod).filter(is_selected).cloned().collect();
+        };
+        let is_wanted = self.latest(workload).is_some_and(|now| now.replicas > 0);
+        self.pods_of(workload).filter(|pod| is_wanted && is_selected(pod)).cloned().collect()
     }
 
     /// The oldest that concerns this namespace.

@@ -2,8 +2,10 @@
 
 mod access;
 mod api;
+mod binding;
 mod discovery;
 mod events;
+mod hazards;
 mod mirror;
 mod notes;
 mod pod;
@@ -28,7 +30,7 @@ use rouse_proto::ActorId;
 use tokio::sync::{Notify, watch};
 
 pub use self::discovery::Discovery;
-use self::{discovery::Binding, mirror::Mirror};
+use self::{binding::Binding, mirror::Mirror};
 
 pub struct Cluster {
     client: Client,
@@ -65,7 +67,11 @@ impl Cluster {
 
     fn is_scaled_up(&self, actor: &ActorId) -> bool {
         self.binding(actor).is_ok_and(|binding| {
-            self.mirror.borrow().latest(&binding.workload).is_some_and(|now| now.replicas > 0)
+            let all = self.mirror.borrow();
+            match &binding.workload {
+                Some(workload) => all.latest(workload).is_some_and(|now| now.replicas > 0),
+                None => all.pods_for(&binding).iter().any(|pod| !pod.is_terminating),
+            }
         })
     }
 
@@ -101,6 +107,20 @@ impl Backend for Cluster {
         let mut actors: Vec<_> = self.bindings.read().keys().cloned().collect();
         actors.retain(|actor| self.is_scaled_up(actor));
         Ok(Some(Page { actors, cursor: None }))
+    }
+
+    fn stop_hazard(&self, actor: &ActorId) -> Option<String> {
+        let binding = self.binding(actor).ok()?;
+        let all = self.mirror.borrow();
+        hazards::find(&binding, all.latest(binding.workload.as_ref()?)?, &all)
+    }
+
+    fn report_hazard(&self, actor: &ActorId, hazard: &str) {
+        if let Some(workload) =
+            self.binding(actor).ok().and_then(|binding| binding.workload.clone())
+        {
+            tokio::spawn(self.report(workload.reference(), "KeptAwake", hazard));
+        }
     }
 
     fn is_half_started(&self, actor: &ActorId) -> bool {

@@ -1,6 +1,7 @@
 //! What Rouse keeps of a pod: where it is, what would make it ready, and what keeps it from that.
 
 use std::{
+    collections::BTreeMap,
     net::{IpAddr, SocketAddr},
     sync::Arc,
     time::Duration,
@@ -13,6 +14,7 @@ use tokio::time::Instant;
 
 use super::{
     mirror::Mirrored,
+    service::Service,
     workload::{Kind, Workload},
 };
 
@@ -29,6 +31,9 @@ const HOPELESS: [&str; 8] = [
 ];
 
 pub struct Pod {
+    pub name: String,
+    labels: BTreeMap<String, String>,
+    has_ended: bool,
     owner: Option<(Kind, String)>,
     /// Its id, and how often its containers have restarted.
     run: (String, i32),
@@ -43,6 +48,8 @@ pub struct Pod {
     pub pending: Option<Vec<Probe>>,
     pub obstacle: Option<Failure>,
     pub passed: Arc<Mutex<Passed>>,
+    /// When the API server was last asked whether the pod still has its address, and what it said.
+    pub confirmation: tokio::sync::Mutex<(Instant, Result<bool, Failure>)>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -69,6 +76,9 @@ impl From<core::Pod> for Pod {
         let ports = containers(&spec).flat_map(|one| one.ports.iter().flatten());
         Self {
             owner: owner(&pod.metadata).filter(|_| !has_ended),
+            name: pod.metadata.name.unwrap_or_default(),
+            labels: pod.metadata.labels.unwrap_or_default(),
+            has_ended,
             run: (
                 pod.metadata.uid.unwrap_or_default(),
                 statuses(&status).map(|one| one.restart_count).sum(),
@@ -83,6 +93,7 @@ impl From<core::Pod> for Pod {
             pending: pending_probes(&spec, &status),
             obstacle: obstacle(&status),
             passed: Arc::default(),
+            confirmation: (Instant::now(), Ok(true)).into(),
         }
     }
 }
@@ -106,6 +117,17 @@ impl Pod {
         self.owner
             .as_ref()
             .is_some_and(|(kind, name)| (kind, name) == (&workload.kind, &workload.name))
+    }
+
+    pub fn is_selected_by(&self, service: &Service) -> bool {
+        !self.has_ended && service.selects(&self.labels)
+    }
+
+    /// Returns whether a later reading of the pod shows that it can still take requests at its address.
+    pub fn is_confirmed_by(&self, later: &Self, service: &Service) -> bool {
+        (&later.run.0, later.ip) == (&self.run.0, self.ip)
+            && !later.is_terminating
+            && later.is_selected_by(service)
     }
 
     pub fn is_ready(&self) -> bool {
@@ -133,7 +155,10 @@ fn owner(meta: &kube::api::ObjectMeta) -> Option<(Kind, String)> {
     match owner.kind.as_str() {
         "StatefulSet" => Some((Kind::StatefulSet, owner.name.clone())),
         // A Deployment names each after itself and the hash of a template.
-        "ReplicaSet" => Some((Kind::Deployment, owner.name.rsplit_once('-')?.0.into())),
+        "ReplicaSet" => {
+            let hash = meta.labels.as_ref()?.get("pod-template-hash")?;
+            Some((Kind::Deployment, owner.name.strip_suffix(hash)?.strip_suffix('-')?.into()))
+        }
         _ => None,
     }
 }

@@ -7,6 +7,8 @@ use std::{
 };
 
 use futures_util::future::join_all;
+use k8s_openapi::api::core::v1 as core;
+use kube::{Api, api::ListParams};
 use rouse_core::backend::{Failure, Fault, NamedPorts, Route};
 use tokio::{
     net::TcpStream,
@@ -15,9 +17,10 @@ use tokio::{
 
 use super::{
     Cluster,
-    discovery::Binding,
+    api::call,
+    binding::Binding,
     pod::{Pod, Probe},
-    service::Port,
+    service::{Port, Service},
 };
 use crate::probe;
 
@@ -25,42 +28,85 @@ use crate::probe;
 const SERVICE_TTL: Duration = Duration::from_secs(2);
 /// Each node learns of a Service's new pod in its own time.
 const SETTLING: Duration = Duration::from_secs(2);
-/// With no news, a pod's address is trusted for as long as the cluster's DNS would give it out.
-const POD_NEWS_LASTS: Duration = Duration::from_secs(30);
+/// A watch can stay open and carry nothing, and a pod's address goes to another once the pod has
+/// gone. So what is known of a pod counts for only this long, which is less than that takes.
+const POD_NEWS_LASTS: Duration = Duration::from_millis(500);
+const CONFIRMATION_PATIENCE: Duration = Duration::from_secs(1);
 const PROBE_LASTS: Duration = Duration::from_millis(500);
 const CONNECT_PATIENCE: Duration = Duration::from_millis(250);
 const SERVICE_RETRY: Duration = Duration::from_secs(5);
 const PODS_TRIED: usize = 3;
 
 impl Cluster {
-    /// Makes no call to the API server.
+    /// Calls the API server only for a route to a pod, and at most twice a second for each pod.
     pub(super) async fn route(&self, binding: &Binding) -> Result<Option<Route>, Failure> {
         let (mut pods, outage) = {
             let all = self.mirror.borrow();
-            let is_wanted = all.latest(&binding.workload).is_some_and(|now| now.replicas > 0);
-            let pods = all.pods_of(&binding.workload).filter(|_| is_wanted);
-            (pods.cloned().collect::<Vec<_>>(), all.outage(&binding.service.namespace).cloned())
+            (all.pods_for(binding), all.outage(&binding.service.namespace).cloned())
         };
-        let is_fresh = outage.as_ref().is_none_or(|one| one.since.elapsed() < POD_NEWS_LASTS);
-        // Otherwise the Service has long stopped leading to those.
-        pods.retain(|pod| is_fresh || !pod.is_terminating);
-        if let Some(ip) = working_service_ip(binding, &pods).await {
-            let at = |port: &Port| Some(SocketAddr::new(ip, port.number));
-            return Ok(route_by(binding, SERVICE_TTL, at));
-        }
+        // The Service, or a connection through it, may still lead to a pod that is terminating.
+        let is_losing_a_pod =
+            pods.iter().any(|pod| pod.is_terminating && pod.ready_since.is_some());
         pods.retain(|pod| !pod.is_terminating && (pod.is_ready() || pod.pending.is_some()));
-        if is_fresh {
-            fastrand::shuffle(&mut pods);
-            pods.sort_by_key(|pod| !pod.is_ready());
-            for pod in pods.iter().take(PODS_TRIED) {
-                if serves(binding, pod).await {
-                    // Pods' addresses are reused, so nothing is promised.
+        if !is_losing_a_pod && let Some(route) = by_service(binding, &pods, SETTLING).await {
+            return Ok(Some(route));
+        }
+        fastrand::shuffle(&mut pods);
+        pods.sort_by_key(|pod| !pod.is_ready());
+        for pod in pods.iter().take(PODS_TRIED) {
+            if !serves(binding, pod).await {
+                continue;
+            }
+            match self.confirms(&binding.service, pod).await {
+                // Pods' addresses are reused, so nothing is promised.
+                Ok(true) => {
                     return Ok(route_by(binding, Duration::ZERO, |port| pod.address(&port.target)));
+                }
+                Ok(false) => {}
+                Err(failure) => {
+                    return by_service(binding, &pods, Duration::ZERO)
+                        .await
+                        .map(Some)
+                        .ok_or(failure);
                 }
             }
         }
         outage.map_or(Ok(None), |outage| Err(Failure::unavailable(outage.describe())))
     }
+
+    /// Returns whether the pod is known to have its address still. Callers share one call.
+    async fn confirms(&self, service: &Service, pod: &Pod) -> Result<bool, Failure> {
+        let mut last = pod.confirmation.lock().await;
+        if last.0.elapsed() >= POD_NEWS_LASTS {
+            let api = Api::<core::Pod>::namespaced(self.client.clone(), &service.namespace);
+            let (asked, this_one) = (
+                Instant::now(),
+                ListParams::default().fields(&format!("metadata.name={}", pod.name)),
+            );
+            *last = match timeout(CONFIRMATION_PATIENCE, call(api.list(&this_one))).await {
+                Ok(Ok(listed)) => (
+                    asked,
+                    Ok(listed.into_iter().any(|now| pod.is_confirmed_by(&now.into(), service))),
+                ),
+                Ok(Err(error)) => (Instant::now(), Err(Failure::unavailable(error.cause))),
+                Err(_) => (
+                    Instant::now(),
+                    Err(Failure::unavailable(
+                        "the API server is too slow to confirm its pod's address",
+                    )),
+                ),
+            };
+        }
+        last.1.clone()
+    }
+}
+
+/// Returns the route by the Service's own address, if one of the pods has been ready for that long.
+async fn by_service(binding: &Binding, pods: &[Arc<Pod>], ready_for: Duration) -> Option<Route> {
+    let pod =
+        pods.iter().find(|pod| pod.ready_since.is_some_and(|at| at.elapsed() >= ready_for))?;
+    let ip = working_service_ip(binding, pod).await?;
+    route_by(binding, SERVICE_TTL, |port| Some(SocketAddr::new(ip, port.number)))
 }
 
 fn route_by(
@@ -77,14 +123,8 @@ fn route_by(
     Some(Route { named_ports: Some(Arc::new(named)), ..Route::new(address(&binding.port)?, ttl) })
 }
 
-async fn working_service_ip(binding: &Binding, pods: &[Arc<Pod>]) -> Option<IpAddr> {
-    // The Service, or a connection through it, may still lead to such a pod.
-    if pods.iter().any(|pod| pod.is_terminating && pod.ready_since.is_some()) {
-        return None;
-    }
+async fn working_service_ip(binding: &Binding, pod: &Pod) -> Option<IpAddr> {
     let address = SocketAddr::new(binding.service.ip?, binding.port.number);
-    let has_settled = |pod: &&Arc<Pod>| pod.ready_since.is_some_and(|at| at.elapsed() > SETTLING);
-    let pod = pods.iter().find(has_settled)?;
     let (worked, failed) = {
         let passed = pod.passed.lock();
         (passed.service_address, passed.service_failed)

@@ -66,7 +66,19 @@ impl Mirrored for Service {
 
 impl Service {
     pub fn selects(&self, labels: &BTreeMap<String, String>) -> bool {
-        self.selector.iter().all(|(key, value)| labels.get(key) == Some(value))
+        !self.selector.is_empty()
+            && self.selector.iter().all(|(key, value)| labels.get(key) == Some(value))
+    }
+
+    pub fn reference(&self) -> core::ObjectReference {
+        core::ObjectReference {
+            api_version: Some("v1".into()),
+            kind: Some("Service".into()),
+            namespace: Some(self.namespace.clone()),
+            name: Some(self.name.clone()),
+            uid: Some(self.uid.clone()),
+            ..core::ObjectReference::default()
+        }
     }
 
     /// The one for requests that name none.

@@ -10,7 +10,8 @@ use tokio::time::{sleep, timeout};
 use super::{
     Cluster,
     api::{ApiError, call},
-    discovery::Binding,
+    binding::Binding,
+    hazards,
     notes::{Note, Phase, Stored},
     service::{ENABLED, Service},
     workload::{Scale, Workload},
@@ -32,9 +33,10 @@ impl Cluster {
         binding: &Binding,
         token: u64,
     ) -> Result<(), SuspendError> {
-        let workload = &binding.workload;
+        let no_workload = || SuspendError::Refused("it has no workload of its own".into());
+        let workload = binding.workload.as_ref().ok_or_else(no_workload)?;
         for tries in 1.. {
-            let prepared = timeout(PREPARATION, self.prepare(binding, token)).await;
+            let prepared = timeout(PREPARATION, self.prepare(binding, workload, token)).await;
             let prepared = prepared.unwrap_or_else(|_| Err(refusal("the API server is slow")));
             let (mut note, scale) = match prepared {
                 Ok(Some(prepared)) => prepared,
@@ -67,7 +69,8 @@ impl Cluster {
     /// Notes the scale-down, on fresh news only. `None` if it is at zero already.
     async fn prepare(
         &self,
-        Binding { service, workload, .. }: &Binding,
+        binding @ Binding { service, .. }: &Binding,
+        workload: &Workload,
         token: u64,
     ) -> Result<Option<(Stored<Note>, Scale)>, ApiError> {
         if let Some(outage) = self.mirror.borrow().outage(&service.namespace) {
@@ -84,9 +87,18 @@ impl Cluster {
         if note.value.token > token {
             return Err(refusal("it has been woken under a newer token"));
         }
-        let scale = workload.read_scale(&self.client).await?;
+        let current = workload.read_again(&self.client).await?;
+        let scale = current.scale();
         if scale.replicas == 0 {
             return Ok(None);
+        }
+        if !current.is_observed {
+            return Err(refusal(&format!(
+                "{workload} has just changed, and a rollout may be about to begin"
+            )));
+        }
+        if let Some(hazard) = hazards::find(binding, &current, &self.mirror.borrow()) {
+            return Err(refusal(&hazard));
         }
 
         let now = Timestamp::now().as_second();

@@ -1,6 +1,6 @@
 //! Scaling a workload up, and waiting for a pod that can serve.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use rouse_core::backend::{Failure, Fault, Route};
 use rouse_proto::ActorId;
@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep};
 use super::{
     Cluster,
     api::ApiError,
-    discovery::Binding,
+    binding::Binding,
     notes::Phase,
     workload::{Kind, Workload},
 };
@@ -23,7 +23,9 @@ const OLD_PODS_PATIENCE: Duration = Duration::from_secs(5);
 
 impl Cluster {
     pub(super) async fn wake(&self, actor: &ActorId, token: u64) -> Result<Route, Failure> {
-        let workload = &self.binding(actor)?.workload;
+        let Some(workload) = &self.binding(actor)?.workload else {
+            return self.until_serving(actor).await;
+        };
         if let Some(outage) = self.mirror.borrow().outage(&workload.namespace) {
             return Err(Failure::unavailable(outage.describe()));
         }
@@ -83,9 +85,9 @@ impl Cluster {
             let is_overdue = began.elapsed() > WAIT_FOR_ROOM;
             match self.progress(&binding) {
                 Progress::Stuck(failure) if is_overdue => return Err(failure),
-                Progress::NoPods if is_overdue && !has_read_events => {
+                Progress::NoPods(workload) if is_overdue && !has_read_events => {
                     has_read_events = true;
-                    if let Some(refusal) = self.last_refusal(&binding.workload).await {
+                    if let Some(refusal) = self.last_refusal(&workload).await {
                         return Err(refused(&refusal));
                     }
                 }
@@ -97,7 +99,11 @@ impl Cluster {
 
     fn progress(&self, binding: &Binding) -> Progress {
         let all = self.mirror.borrow();
-        let Some(workload) = all.latest(&binding.workload) else { return Progress::Starting };
+        let Some(workload) = &binding.workload else {
+            let cause = binding.problem.as_deref().unwrap_or_default();
+            return Progress::Stuck(Failure::new(Fault::Starting, cause));
+        };
+        let Some(workload) = all.latest(workload) else { return Progress::Starting };
         if workload.replicas == 0 {
             let cause = format!("something else has scaled {workload} to zero");
             return Progress::Stuck(Failure::new(Fault::Locked, cause));
@@ -114,7 +120,7 @@ impl Cluster {
         match mildest.or(workload.refusal.as_deref().map(refused)) {
             Some(failure) => Progress::Stuck(failure),
             None if workload.kind == Kind::StatefulSet && all.pods_of(workload).count() == 0 => {
-                Progress::NoPods
+                Progress::NoPods(workload.clone())
             }
             None => Progress::Starting,
         }
@@ -124,7 +130,7 @@ impl Cluster {
 enum Progress {
     Starting,
     /// A StatefulSet says why only in an Event.
-    NoPods,
+    NoPods(Arc<Workload>),
     Stuck(Failure),
 }
 

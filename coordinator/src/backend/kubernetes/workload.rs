@@ -8,12 +8,13 @@ use k8s_openapi::api::{
 };
 use kube::{
     Api, Client,
-    api::{ApiResource, DynamicObject, ObjectMeta, Patch, PatchParams},
+    api::{ApiResource, DynamicObject, ListParams, ObjectMeta, Patch, PatchParams},
 };
 use serde_json::json;
 
 use super::{
     api::{ApiError, call},
+    hazards,
     mirror::Mirrored,
 };
 
@@ -33,6 +34,15 @@ pub struct Workload {
     pub replicas: i32,
     /// Why it cannot make its pods. Only a Deployment says.
     pub refusal: Option<String>,
+    /// Whether some of its pods come from an older template than the one that it has now.
+    pub has_outdated_pods: bool,
+    /// Whether its controller has seen its latest change, so that the two fields above are current.
+    pub is_observed: bool,
+    /// Whether scaling it down deletes its PersistentVolumeClaims.
+    pub deletes_claims: bool,
+    /// Where its pods keep data in a volume that ends with the pod.
+    pub ephemeral_data: Option<String>,
+    version: String,
 }
 
 /// As the API server had it just now.
@@ -44,11 +54,13 @@ pub struct Scale {
 impl From<apps::Deployment> for Workload {
     fn from(deployment: apps::Deployment) -> Self {
         let spec = deployment.spec.unwrap_or_default();
-        let conditions = deployment.status.and_then(|status| status.conditions);
-        let mut failures = conditions.into_iter().flatten();
+        let status = deployment.status.unwrap_or_default();
+        let mut failures = status.conditions.into_iter().flatten();
         let failure = failures.find(|one| one.type_ == "ReplicaFailure" && one.status == "True");
         Self {
             refusal: failure.and_then(|failure| failure.message),
+            has_outdated_pods: status.updated_replicas.unwrap_or(0) < status.replicas.unwrap_or(0),
+            is_observed: status.observed_generation >= deployment.metadata.generation,
             ..Self::new(Kind::Deployment, deployment.metadata, spec.template, spec.replicas)
         }
     }
@@ -56,8 +68,16 @@ impl From<apps::Deployment> for Workload {
 
 impl From<apps::StatefulSet> for Workload {
     fn from(set: apps::StatefulSet) -> Self {
-        let spec = set.spec.unwrap_or_default();
-        Self::new(Kind::StatefulSet, set.metadata, spec.template, spec.replicas)
+        let (spec, status) = (set.spec.unwrap_or_default(), set.status.unwrap_or_default());
+        let when_scaled =
+            spec.persistent_volume_claim_retention_policy.and_then(|policy| policy.when_scaled);
+
+        Self {
+            has_outdated_pods: status.updated_replicas.unwrap_or(0) < status.replicas,
+            is_observed: status.observed_generation >= set.metadata.generation,
+            deletes_claims: when_scaled.as_deref() == Some("Delete"),
+            ..Self::new(Kind::StatefulSet, set.metadata, spec.template, spec.replicas)
+        }
     }
 }
 
@@ -77,6 +97,11 @@ impl Workload {
             pod_labels: pod.metadata.and_then(|meta| meta.labels).unwrap_or_default(),
             replicas: replicas.unwrap_or(1),
             refusal: None,
+            has_outdated_pods: false,
+            is_observed: true,
+            deletes_claims: false,
+            ephemeral_data: pod.spec.as_ref().and_then(hazards::ephemeral_data),
+            version: meta.resource_version.unwrap_or_default(),
         }
     }
 
@@ -103,10 +128,35 @@ impl Workload {
         }
     }
 
+    /// Reads the workload from the API server. Rouse may list workloads, and may not get one.
+    pub async fn read_again(&self, client: &Client) -> Result<Self, ApiError> {
+        let this_one = ListParams::default().fields(&format!("metadata.name={}", self.name));
+        let found = match self.kind {
+            Kind::Deployment => {
+                let api = Api::<apps::Deployment>::namespaced(client.clone(), &self.namespace);
+                call(api.list(&this_one)).await?.into_iter().next().map(Self::from)
+            }
+            Kind::StatefulSet => {
+                let api = Api::<apps::StatefulSet>::namespaced(client.clone(), &self.namespace);
+                call(api.list(&this_one)).await?.into_iter().next().map(Self::from)
+            }
+        };
+        found.filter(|now| now.uid == self.uid).ok_or_else(|| self.replaced())
+    }
+
+    /// Returns its scale as of this reading. A change of it then fails if anything has changed since.
+    pub fn scale(&self) -> Scale {
+        Scale { replicas: self.replicas, version: self.version.clone() }
+    }
+
+    fn replaced(&self) -> ApiError {
+        ApiError { status: Some(410), cause: format!("{self} has been replaced") }
+    }
+
     pub async fn read_scale(&self, client: &Client) -> Result<Scale, ApiError> {
         let scale = call(self.api(client).get_scale(&self.name)).await?;
         if scale.metadata.uid.as_ref() != Some(&self.uid) {
-            return Err(ApiError { status: Some(410), cause: format!("{self} has been replaced") });
+            return Err(self.replaced());
         }
         Ok(Scale {
             replicas: scale.spec.and_then(|spec| spec.replicas).unwrap_or(0),
