@@ -8,17 +8,17 @@ PYTHON_TOOLS := .tools/example-programs/bin
 WASM_OUT := target/filter/wasm32-unknown-unknown/wasm
 TEST_TOOL := cargo run --locked --profile harness --package rouse-tests --bin
 TOUR := dist/rouse-demo tour --rouse dist/rouse --valkey $(BIN)/valkey-server --envoy $(or $(ENVOY_BIN),$(BIN)/envoy)
-RELEASED_COMMIT := 0752ba6
+RELEASED_COMMIT := 4ad1670
 TESTS := cargo test --locked --workspace --exclude rouse-partition-tests
 ALSO_ON_OWN_CONFIG := holding:: coordinator_faults:: backend_faults:: stale_routes:: sleep:: sleep_faults:: monitoring::
-SAME_ON_EITHER_HOST := cli:: commands:: doctor:: envoy_versions:: examples:: pasted_settings:: status:: store_faults:: \
+SAME_ON_EITHER_HOST := cli:: commands:: doctor:: envoy_versions:: examples:: operators:: pasted_settings:: status:: store_faults:: \
   substrate_wire:: unfit_stores::
-E2E_TOOLS := node prometheus firefox geckodriver redis-6 redis-7 envoy-oldest envoy-oldest-native example-programs curl psql ssh
+E2E_TOOLS := node prometheus firefox geckodriver redis-6 redis-7 envoy-oldest envoy-oldest-native example-programs curl nginx psql ssh
 IN_DOCKER := env RUST_TEST_THREADS=1 RUST_TEST_NOCAPTURE=1 cargo test --locked --package rouse-partition-tests --test
 IN_CLUSTER := scripts/test-in-docker Kubernetes scripts/test-in-cluster
 PREFIX ?= $(HOME)/.local
 
-.PHONY: build filter tools demo package install check lint simulate chaos bench bench-kubernetes clean
+.PHONY: build filter panicking-filter tools demo package install check lint simulate chaos bench bench-kubernetes clean
 .PHONY: test test-code test-native test-demo test-install test-manifests test-partition test-compose test-containers test-kubernetes test-upgrade
 .NOTPARALLEL:
 
@@ -37,6 +37,10 @@ ifeq ($(shell uname),Linux)
 	install -m 644 target/native/librouse_filter.so dist/
 endif
 
+# A native module that panics when a request asks it to, for the test of that path.
+panicking-filter:
+	cargo build --locked --package rouse-filter --features panic-on-request
+
 tools:
 	@$(TOOL) wasm-cargo envoy valkey-server
 
@@ -51,13 +55,13 @@ install: build
 
 test: test-code test-native test-upgrade test-demo test-manifests test-install test-partition test-containers
 
-test-code: tools build
+test-code: tools build panicking-filter
 	@$(TOOL) wasm-bindgen-test-runner $(E2E_TOOLS)
 	$(BIN)/wasm-cargo test --locked --package rouse-filter
 	$(TESTS)
 	OWN_CONFIG=1 $(TESTS) --test e2e -- $(ALSO_ON_OWN_CONFIG)
 
-test-native: tools build
+test-native: tools build panicking-filter
 	@$(TOOL) $(E2E_TOOLS)
 	FILTER=native $(TESTS) --test e2e -- $(addprefix --skip ,$(SAME_ON_EITHER_HOST))
 

@@ -23,6 +23,10 @@ static_resources:
   listeners:
   - name: gateway
     address: { socket_address: { address: 127.0.0.1, port_value: 8080 } }
+    enable_reuse_port: false # or a second Envoy could bind the port too
+    connection_balance_config: { exact_balance: {} }
+    # On Linux, TCP_USER_TIMEOUT closes a client that has read nothing for an hour.
+    socket_options: [{ level: 6, name: 18, int_value: 3600000, state: STATE_LISTENING }]
     filter_chains:
     - filters:
       - name: envoy.filters.network.http_connection_manager
@@ -30,6 +34,7 @@ static_resources:
           "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
           stat_prefix: gateway
           stream_idle_timeout: 3600s # above max_hold, and long enough for a quiet stream
+          delayed_close_timeout: 0s # or a slow client loses the end of its download
           upgrade_configs: [{ upgrade_type: websocket }]
           http2_protocol_options: &windows
             allow_connect: true
@@ -110,6 +115,7 @@ static_resources:
           "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
           stat_prefix: replay
           stream_idle_timeout: 3600s
+          delayed_close_timeout: 0s
           upgrade_configs: [{ upgrade_type: websocket }]
           http2_protocol_options: *windows
           route_config:

@@ -4,12 +4,17 @@ use std::{collections::BTreeSet, env, fs, path::PathBuf, process::Command};
 
 use rouse_proto::Reason;
 use rouse_tests::{
+    client::Call,
     envoy::Bootstrap,
     platform::{Platform, Reply},
-    process::{filter_module, in_repository, rouse, run},
+    ports::Port,
+    process::{Process, filter_module, in_repository, rouse, run},
     replica::Replica,
+    run::{Folder, Run, process_state},
     valkey::Valkey,
+    wait::{ms, until},
 };
+use serde_json::Value;
 
 const A: &str = "demo/a";
 const B: &str = "demo/b";
@@ -163,7 +168,7 @@ fn flags_in(help: &str) -> BTreeSet<String> {
 
 #[tokio::test]
 async fn every_released_flag_default_variable_and_make_target_is_still_there() {
-    for command in ["serve", "envoy-config", "status", "wake", "doctor"] {
+    for command in ["serve", "envoy-config", "run", "status", "wake", "sleep", "doctor"] {
         let old = flags_in(&Old.output(&[command, "--help"]).await);
         let new = flags_in(&New.output(&[command, "--help"]).await);
         assert!(old.len() > 3, "{old:?}");
@@ -178,22 +183,80 @@ async fn every_released_flag_default_variable_and_make_target_is_still_there() {
 }
 
 #[tokio::test]
-async fn an_actor_behind_a_released_filter_is_never_put_to_sleep_and_the_released_acl_is_enough() {
-    let (platform, valkey) = (Platform::start(), Valkey::start(&[]).await);
-    let url = valkey.add_user(&fs::read_to_string(released("security.md")).unwrap(), &[]).await;
-    let replica =
-        Replica::start(&["--backend", &platform.url(), "--valkey", &url, "--idle=2s"]).await;
-    let (mut envoys, peers) = (Vec::new(), [replica.listen.address]);
-    for (build, actor) in [(Old, A), (New, B)] {
-        let (command, module) = (build.rouse("envoy-config"), build.module());
-        let envoy =
-            Bootstrap::generate_with(command, &module, &peers, &[""; 0]).await.start().await;
-        envoy.get(actor).send().await.assert_served_by(actor);
-        envoys.push(envoy);
+async fn either_build_keeps_to_the_others_sleep_records_under_the_released_acl() {
+    let pair = async |first: Build, second: Build| {
+        let (platform, valkey) = (Platform::start(), Valkey::start(&[]).await);
+        platform.remove_list();
+        platform.script_all(|script| (script.route_ttl_ms, script.stop_time) = (1000, ms(3000)));
+        let url = valkey.add_user(&fs::read_to_string(released("security.md")).unwrap(), &[]).await;
+        let flags = ["--backend", &platform.url(), "--valkey", &url, "--idle=2s"];
+        let mut sleeper = Replica::start_as(first.rouse("serve"), &flags).await;
+        let gateway_for = async |build: Build, replica: &Replica| {
+            let (command, peers) = (build.rouse("envoy-config"), [replica.listen.address]);
+            Bootstrap::generate_with(command, &build.module(), &peers, &[""; 0]).await.start().await
+        };
+
+        // The first build hears of a stream from the other's filter, and stops only the idle actor.
+        let envoy = gateway_for(second, &sleeper).await;
+        platform.run(B);
+        let stream = envoy.get(B).path("/events/1000/100").start();
+        envoy.get(A).send().await.assert_served_by(A);
+        let successor =
+            Replica::start_as(second.rouse("serve"), &[&flags[..4], &["--idle=1h"]].concat()).await;
+        let other_envoy = gateway_for(first, &successor).await;
+        until("the stop has begun", async || !platform.stops(A).is_empty()).await;
+        assert!(!stream.is_finished() && platform.suspend_calls(B) == 0);
+
+        // It dies in mid-stop. The other finds its mark, its record of the stream, and its history.
+        sleeper.process.kill();
+        other_envoy.get(A).send().await.assert_served_by(A);
+        let admin = format!("--admin={}", successor.admin);
+        let has_both =
+            async || first.output(&["why", A, &admin]).await.matches("woke").count() == 2;
+        until("the history has both wakes", has_both).await;
+        assert_eq!(
+            successor.admin(&format!("/actors/{B}")).send().await.json::<Value>()["state"],
+            "awake"
+        );
+        drop(stream);
+        first.output(&["sleep", B, &format!("--coordinator={}", successor.listen)]).await;
+        assert!(platform.host(B).is_none());
+        assert_eq!(valkey.ask::<Vec<redis::Value>>(&["ACL", "LOG"]).await, []);
+    };
+    tokio::join!(pair(Old, New), pair(New, Old));
+}
+
+#[tokio::test]
+async fn either_build_takes_over_the_others_state_folder_with_its_programs() {
+    for (first, second) in [(Old, New), (New, Old)] {
+        let file =
+            "defaults: { command: 'SERVER' }\nactors: { running: {}, paused: { sleep: pause } }";
+        let (folder, listen) = (Folder::with(file), Port::free());
+        let start = |build: Build, folder: &Folder| {
+            let mut command = build.rouse("run");
+            command.args(["--state-dir=state", &format!("--listen={listen}")]);
+            Process::start(folder.as_typed_here(command))
+        };
+        let mut earlier = Run { process: start(first, &folder), listen: Port::free(), folder };
+        earlier.until_serving(1).await;
+        let get = |actor| Call::new(listen.address, &format!("{actor}.localhost")).send();
+        for actor in ["running", "paused"] {
+            get(actor).await.assert_served();
+        }
+        assert!(earlier.folder.finish(&["sleep", "paused"]).await.succeeded);
+
+        earlier.process.kill();
+        earlier.process = start(second, &earlier.folder);
+        let mut later = earlier;
+        later.until_serving(1).await;
+        for actor in ["running", "paused"] {
+            get(actor).await.assert_served();
+            assert_eq!(later.starts(actor).len(), 1, "{first:?} then {second:?}: {actor}");
+        }
+        later.process.terminate();
+        assert!(later.process.exit().await.success());
+        for actor in ["running", "paused"] {
+            assert_eq!(process_state(later.starts(actor)[0]), None);
+        }
     }
-    platform.until_asleep(B).await;
-    assert_eq!(platform.suspend_calls(A), 0);
-    let listed = New.output(&["ls", &format!("--admin={}", replica.admin)]).await;
-    assert!(listed.contains("upgrade that filter"), "{listed}");
-    assert_eq!(valkey.ask::<Vec<redis::Value>>(&["ACL", "LOG"]).await, []);
 }

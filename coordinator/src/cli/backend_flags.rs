@@ -116,6 +116,7 @@ impl BackendFlags {
             resume_timeout: self.resume_timeout,
             idle: self.idle,
             suspend_timeout: self.suspend_timeout,
+            may_stop_unseen: true,
             on_store_loss: OnStoreLoss::Wait,
             max_waiters: usize::MAX,
         }

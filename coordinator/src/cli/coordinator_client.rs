@@ -2,7 +2,7 @@
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, bail};
 use hyper_util::client::legacy::Client;
 use rouse_proto::v1::coordinator_client;
 use tokio::time::timeout;
@@ -14,6 +14,7 @@ use crate::{
         Connector, Dialer, FlagFile, HostPort,
         tls::{self, Identity},
     },
+    output::printable,
     run::Record,
 };
 
@@ -86,6 +87,9 @@ impl CoordinatorClient {
             Ok(Ok(reply)) => Ok(reply.into_inner()),
             Ok(Err(status)) if status.code() == Code::Unimplemented => {
                 Err(anyhow!("it is too old for this command"))
+            }
+            Ok(Err(status)) if status.code() == Code::PermissionDenied => {
+                bail!("the coordinator at {peer} refused: {}", printable(status.message()))
             }
             Ok(Err(status)) => Err(anyhow!("{}", anyhow::Error::from(status).root_cause())),
             Err(_) => Err(anyhow!("no answer")),

@@ -17,8 +17,9 @@ use crate::{
     envoy::{
         Admin, ClientTls, Connect, Gateway, ListenerTls, SUBSTRATE_ACTOR_HEADER, SUBSTRATE_HOSTS,
         Tcp,
-        module::{self, FilterHost, Module},
+        module::{FilterHost, Module},
         secrets::SecretFiles,
+        version::EnvoyVersion,
     },
     net::{FlagFile, HostPort, tls::Identity},
 };
@@ -41,13 +42,11 @@ pub struct Flags {
     config: Option<PathBuf>,
     /// Which build of the filter Envoy runs
     #[arg(long, value_name = "BUILD", default_value = "wasm")]
-    filter: FilterHost,
+    pub filter: FilterHost,
     /// The module for --filter native [default: librouse_filter.so as installed with this binary]
     #[arg(long, value_name = "PATH")]
     module: Option<PathBuf>,
-    /// The one that will run the config, if that is known.
-    #[arg(skip)]
-    pub envoy: Option<PathBuf>,
+
     /// The Wasm module [default: rouse_filter.wasm as installed with this binary]. If none is
     /// installed, the copy inside the binary is used
     #[arg(long, value_name = "PATH")]
@@ -112,7 +111,8 @@ pub struct Flags {
     /// Clients at once [default: what --max-memory and this shell's `ulimit -Hn` allow]
     #[arg(long, value_name = "N", value_parser = values::limit)]
     max_connections: Option<usize>,
-    /// How many proxies stand in front; the peer's address is then added to x-forwarded-for
+    /// How many proxies stand in front, whose forwarding headers are believed. Unless every
+    /// listener is on loopback, it is 0 by default
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(..=32))]
     trusted_hops: Option<u8>,
     /// How long an idle connection to an actor is kept; keep it below the actor's own time
@@ -141,6 +141,9 @@ pub struct Flags {
     parts: bool,
     #[arg(skip)]
     pub is_supervised: bool,
+    /// Whether `rouse run` starts the Envoy. It has checked its version, and watches its certificates.
+    #[arg(skip)]
+    pub is_for_run: bool,
     /// Print it as JSON, which Envoy reads too
     #[arg(long)]
     json: bool,
@@ -171,7 +174,11 @@ pub struct Flags {
     upstream_uri_prefix: Option<String>,
     /// Where to write the files through which Envoy follows rotating certificates
     #[arg(long, value_name = "DIR", default_value = "rouse-sds", help_heading = "TLS")]
-    sds_dir: PathBuf,
+    pub sds_dir: PathBuf,
+    /// Have Envoy poll the certificates, to notice one that is replaced by other means than a
+    /// rename. It takes Envoy 1.40 [default: on if ENVOY_BIN, or envoy on PATH, is that new]
+    #[arg(long, help_heading = "TLS")]
+    poll_certificates: bool,
     #[command(flatten)]
     coordinator_tls: CoordinatorTls,
 }
@@ -236,7 +243,11 @@ impl Flags {
         if host_patterns.is_empty() && !is_v1 {
             host_patterns.push(default_hosts.parse()?);
         }
-        let secrets = SecretFiles { folder: self.sds_dir.clone(), check: !self.skip_file_checks };
+        let secrets = SecretFiles {
+            folder: self.sds_dir.clone(),
+            check: !self.skip_file_checks,
+            is_announced: self.is_for_run,
+        };
         let mut coordinators = self.coordinator.clone();
         coordinators.sort_unstable();
         coordinators.dedup();
@@ -247,6 +258,8 @@ impl Flags {
             listener_tls: self.listener_tls(&secrets)?,
             actor_tls: self.actor_tls(substrate, &secrets)?,
             coordinator_tls: self.tls_to_coordinators(&secrets)?,
+            polls_certificates: self.polls_certificates(),
+            trusted_hops: self.trusted_hops(),
             listen: self.listen,
             admin: self.admin,
             metrics_listen: self.metrics_listen,
@@ -272,7 +285,6 @@ impl Flags {
             cached_routes: self.cached_routes as usize,
             max_memory: self.max_memory,
             max_connections: self.max_connections,
-            trusted_hops: self.trusted_hops,
             actor_keep_alive: self.actor_keep_alive,
             access_log: self.access_log.map(absolute).transpose()?,
             substrate,
@@ -291,12 +303,47 @@ impl Flags {
         let Module::File(path) = found else { return Ok(found) };
         if !self.skip_file_checks {
             self.filter.check(&path)?;
-            if is_native {
-                let usual = || std::env::var_os("ENVOY_BIN").unwrap_or("envoy".into()).into();
-                module::check_envoy_for_native(&self.envoy.clone().unwrap_or_else(usual))?;
-            }
+        }
+        if is_native && let Some(envoy) = self.local_envoy() {
+            envoy.check_loads_native()?;
         }
         Ok(Module::File(absolute(path)?))
+    }
+
+    /// Returns the Envoy on this machine, unless the config is said to be for another one.
+    fn local_envoy(&self) -> Option<EnvoyVersion> {
+        let program = PathBuf::from(std::env::var_os("ENVOY_BIN").unwrap_or("envoy".into()));
+        (!self.skip_file_checks && !self.is_for_run).then(|| EnvoyVersion::ask(&program))?
+    }
+
+    /// A listener that others can reach believes no forwarding header unless it is told to. With
+    /// `--parts` the listener is the user's, and so is this setting.
+    fn trusted_hops(&self) -> Option<u8> {
+        let mut listeners = [self.listen].into_iter().chain(self.connect_listen);
+        let is_public = listeners.any(|address| !address.ip().to_canonical().is_loopback());
+        self.trusted_hops.or((is_public && !self.parts).then_some(0))
+    }
+
+    /// Returns every certificate, key and CA file that Envoy reads.
+    pub fn certificate_files(&self) -> Vec<PathBuf> {
+        let own = [
+            &self.tls_cert,
+            &self.tls_key,
+            &self.tls_client_ca,
+            &self.upstream_ca,
+            &self.upstream_cert,
+            &self.upstream_key,
+        ];
+        let identity = self.coordinator_tls.identity().into_iter().flat_map(|it| [it.cert, it.key]);
+        let for_coordinators = identity.chain(self.coordinator_tls.ca()).map(|file| file.path);
+        own.into_iter().flatten().cloned().chain(for_coordinators).collect()
+    }
+
+    fn polls_certificates(&self) -> bool {
+        if self.is_for_run || self.certificate_files().is_empty() {
+            return false;
+        }
+        self.poll_certificates || self.local_envoy().is_some_and(|envoy| envoy.can_poll_files())
     }
 
     fn hosts(&self) -> anyhow::Result<BTreeMap<String, ActorId>> {

@@ -18,7 +18,10 @@ use super::{
 };
 use crate::{
     backend::command::missing_program,
-    envoy::module::{EMBEDDED, FilterHost, Module},
+    envoy::{
+        module::{EMBEDDED, FilterHost, Module},
+        version::EnvoyVersion,
+    },
     process::Port,
     run::{Plan, Record, supervise},
     settings::{Listing, Name, Platform, Settings, Source},
@@ -46,7 +49,7 @@ pub struct Flags {
     /// What runs the actors that no file lists
     #[arg(long, value_name = "URL", conflicts_with = "program")]
     backend: Option<String>,
-    /// Envoy 1.37 or later [default: envoy, from PATH]
+    /// Envoy 1.37.6, 1.38.4, 1.39.1 or later [default: envoy, from PATH]
     #[arg(long, env = "ENVOY_BIN", value_name = "PATH")]
     envoy: Option<PathBuf>,
     /// Which build of the filter Envoy runs [default: wasm]
@@ -116,6 +119,12 @@ impl Flags {
         serve_flags.extend((!is_set("log_format")).then(|| "--log-format=plain".into()));
 
         let gateway = self.gateway(&settings, &folder, reachable(grpc.0))?;
+        if let Some(version) = EnvoyVersion::ask(&envoy) {
+            if gateway.filter == FilterHost::Native {
+                version.check_loads_native()?;
+            }
+            version.check_is_safe()?;
+        }
         let home = settings.source.folder.canonicalize()?;
         let record = Record { home, grpc: reachable(grpc.0), admin: reachable(admin.0) };
         warnings(&settings).iter().for_each(|warning| eprintln!("warning: {warning}"));
@@ -126,6 +135,12 @@ impl Flags {
                 .chain(gateway.tcp.iter().map(|tcp| tcp.listen))
                 .collect(),
             envoy_admin: gateway.admin.clone(),
+            certificates: gateway
+                .certificate_files()
+                .iter()
+                .map(absolute)
+                .collect::<Result<_, _>>()?,
+            sds_folder: absolute(&gateway.sds_dir)?,
             bootstrap: gateway.render()?,
             folder,
             envoy,
@@ -168,7 +183,7 @@ impl Flags {
         let name = self.envoy.as_deref().unwrap_or(Path::new("envoy"));
         let found = which::which(name).ok().with_context(|| {
             format!(
-                "cannot find the program `{}`. Rouse needs Envoy 1.37 or later: install it as described at \
+                "cannot find the program `{}`. Rouse needs Envoy 1.37.6 or later: install it as described at \
                  https://www.envoyproxy.io/docs/envoy/latest/start/install. Then put it on PATH, or name it with --envoy or ENVOY_BIN",
                 name.display()
             )
@@ -212,7 +227,7 @@ impl Flags {
         flags.extend(defaults.into_iter().filter(|(is_set, _)| !is_set).map(|(_, flag)| flag));
         let mut gateway: envoy_config::Flags = Part::Gateway.parse(settings, &flags)?;
         gateway.is_supervised = !has("coordinator");
-        gateway.envoy = self.envoy.clone();
+        gateway.is_for_run = true;
         if gateway.listen.port() == 0 {
             gateway.listen = TcpListener::bind(gateway.listen)?.local_addr()?;
         }

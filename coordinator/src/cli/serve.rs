@@ -24,7 +24,7 @@ use crate::{
     descriptors::Descriptors,
     fleet::{Demands, Fleet, FleetBackend, Reloading, Remotes, Sources},
     net::{
-        FlagFile,
+        BearerToken, FlagFile,
         tls::{self, Identity},
     },
     server::{self, Replica},
@@ -97,6 +97,10 @@ pub struct Flags {
     /// Admit only callers with a certificate from this CA
     #[arg(long, env = "ROUSE_TLS_CLIENT_CA", value_name = "FILE", requires = "tls_cert")]
     tls_client_ca: Option<PathBuf>,
+    /// A caller that sends this token may put actors to sleep. Without one, only a caller on this
+    /// machine or with a certificate from --tls-client-ca may
+    #[arg(long, env = "ROUSE_OPERATOR_TOKEN_FILE", value_name = "FILE")]
+    operator_token_file: Option<PathBuf>,
     /// Logs go to standard error
     #[arg(long, env = "ROUSE_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
     log_format: logging::Format,
@@ -147,6 +151,9 @@ impl Flags {
         );
         let client_ca = FlagFile::given("--tls-client-ca", self.tls_client_ca.as_ref());
         let tls = identity.map(|identity| tls::server(identity, client_ca)).transpose()?;
+        let operator_token =
+            FlagFile::given("--operator-token-file", self.operator_token_file.as_ref());
+        let operator_token = operator_token.map(BearerToken::load).transpose()?;
         let listeners = server::Listeners::bind(self.listen, self.admin_listen, tls)?;
         let export = Export::start(self.otlp_endpoint.as_deref(), &config.node)?;
         let _output = logging::start(self.log_format, self.log_level, export)?;
@@ -197,7 +204,7 @@ impl Flags {
             let hangups = signal(SignalKind::hangup())?;
             tokio::spawn(Reloading { first, check, last_good, hangups }.run(fleet.clone()));
         }
-        let replica = Replica { node, coordinator, fleet, stores, metrics };
+        let replica = Replica { node, coordinator, fleet, stores, metrics, operator_token };
         server::run(Arc::new(replica), listeners, self.drain_timeout).await
     }
 

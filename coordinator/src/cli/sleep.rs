@@ -1,8 +1,12 @@
 //! `rouse sleep`.
 
-use std::time::{Duration, Instant};
+use std::{
+    path::PathBuf,
+    time::{Duration, Instant},
+};
 
 use anyhow::bail;
+use http::{HeaderMap, header::AUTHORIZATION};
 use rouse_core::sleep::Slept;
 use rouse_proto::{
     ActorId,
@@ -11,7 +15,10 @@ use rouse_proto::{
 use serde_json::json;
 
 use super::coordinator_client::CoordinatorClient;
-use crate::output::{print, printable};
+use crate::{
+    net::{BearerToken, FlagFile},
+    output::{print, printable},
+};
 
 /// Above the longest drain and the default --suspend-timeout.
 const PATIENCE: Duration = Duration::from_secs(600);
@@ -26,6 +33,9 @@ pub struct Flags {
     /// Print the result as JSON
     #[arg(long)]
     json: bool,
+    /// The coordinator's operator token, for a call from another machine
+    #[arg(long, env = "ROUSE_OPERATOR_TOKEN_FILE", value_name = "FILE")]
+    operator_token_file: Option<PathBuf>,
     #[command(flatten)]
     client: CoordinatorClient,
 }
@@ -34,10 +44,15 @@ impl Flags {
     pub async fn run(self) -> anyhow::Result<()> {
         let (actor, started) = (&self.actor, Instant::now());
         let request = SleepRequest { actor: actor.to_string(), force: self.force };
-        let SleepResponse { outcome, cause } = self
-            .client
-            .call(request, PATIENCE, async |stub, request| stub.sleep(request).await)
-            .await?;
+        let token = FlagFile::given("--operator-token-file", self.operator_token_file.as_ref());
+        let token = token.map(BearerToken::load).transpose()?;
+        let headers: HeaderMap =
+            token.map(|token| (AUTHORIZATION, token.header())).into_iter().collect();
+        let call = self.client.call(request, PATIENCE, async |stub, mut request| {
+            request.metadata_mut().as_mut().extend(headers);
+            stub.sleep(request).await
+        });
+        let SleepResponse { outcome, cause } = call.await?;
         let took_ms = started.elapsed().as_millis() as u64;
         if self.json {
             let cause = Some(&cause).filter(|cause| !cause.is_empty());

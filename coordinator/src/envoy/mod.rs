@@ -2,11 +2,14 @@
 
 pub mod module;
 pub mod secrets;
+pub mod version;
 
 use std::{collections::BTreeMap, net::SocketAddr, path::PathBuf, time::Duration};
 
 use minijinja::{Environment, UndefinedBehavior};
-use rouse_proto::{ActorId, Endpoint, HostPattern, PathPattern, Reason, STALE_HEADERS};
+use rouse_proto::{
+    ActorId, Endpoint, FORWARDING_HEADERS, HostPattern, PathPattern, Reason, STALE_HEADERS,
+};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -22,6 +25,8 @@ const REPLAY_BUFFER_BYTES: u64 = 1 << 20;
 const HTTP2_STREAMS: u32 = 16_000;
 const HTTP2_STREAM_WINDOW: u32 = 128 << 10;
 const QUIET_STREAM_LIMIT: Duration = Duration::from_secs(3600);
+/// A client that has read nothing for this long has its connection closed by the kernel.
+const STALLED_READER_LIMIT: Duration = Duration::from_secs(3600);
 /// An idle connection costs less than this, so the heap fills before this limit is met by accident.
 const BYTES_PER_CONNECTION: u64 = 8 << 10;
 /// The filter enforces these on requests, so that the refusal is the same in every protocol. Envoy's
@@ -65,6 +70,8 @@ pub struct Gateway {
     pub listener_tls: Option<ListenerTls>,
     pub actor_tls: Option<ClientTls>,
     pub coordinator_tls: Option<ClientTls>,
+    /// Whether Envoy reads those files again every second, which takes Envoy 1.40.
+    pub polls_certificates: bool,
 }
 
 /// Where Envoy's admin interface is.
@@ -139,6 +146,10 @@ impl Gateway {
             "max_memory": self.max_memory,
             "max_connections": self.max_connections(),
             "trusted_hops": self.trusted_hops,
+            "forwarding_headers": FORWARDING_HEADERS,
+            "is_linux": cfg!(target_os = "linux"),
+            "stalled_reader_ms": STALLED_READER_LIMIT.as_millis() as u64,
+            "polls_certificates": self.polls_certificates,
             "actor_keep_alive": seconds(self.actor_keep_alive),
             "headers": {"kib": HEADER_KIB, "count": HEADERS},
             "reasons": Reason::ALL.iter().map(|reason| (reason.name(), local_reply(*reason))).collect::<BTreeMap<_, _>>(),

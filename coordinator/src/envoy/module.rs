@@ -4,7 +4,6 @@ use std::{
     fs::File,
     io::Read,
     path::{Path, PathBuf},
-    process::Command,
 };
 
 use anyhow::{Context, ensure};
@@ -19,7 +18,7 @@ const NATIVE: Kind = Kind {
     name: "a shared library",
     magic: b"\x7fELF",
 };
-const LEAST_FOR_NATIVE: [u32; 2] = [1, 38];
+
 /// Empty unless `make build` made this binary.
 pub const EMBEDDED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/filter.wasm"));
 
@@ -92,20 +91,4 @@ fn installed(Kind { file, flag, .. }: &Kind) -> anyhow::Result<PathBuf> {
             shared.display(),
         )
     })
-}
-
-/// An older Envoy would only complain of a field that it does not know. One that cannot be asked
-/// passes, since the config may be for another machine.
-pub fn check_envoy_for_native(envoy: &Path) -> anyhow::Result<()> {
-    let said = Command::new(envoy).arg("--version").output().map(|output| output.stdout);
-    let said = String::from_utf8_lossy(said.as_deref().unwrap_or_default());
-    // Like `envoy  version: COMMIT/1.37.0/Clean/RELEASE/BoringSSL`.
-    let version = said.rsplit('/').nth(3).unwrap_or_default();
-    let numbers: Vec<u32> = version.split('.').take(2).flat_map(str::parse).collect();
-    ensure!(
-        numbers.is_empty() || numbers[..] >= LEAST_FOR_NATIVE[..],
-        "--filter native needs Envoy 1.38 or later, and `{}` is {version}; upgrade it, or use --filter wasm",
-        envoy.display()
-    );
-    Ok(())
 }

@@ -1,5 +1,9 @@
 //! Envoy reloads a certificate only if it learned of it through SDS, which a bootstrap cannot
 //! hold. So each gets a small SDS file that names its paths, and holds no secret itself.
+//!
+//! By itself Envoy notices only a rename, and certbot, for one, removes a link and makes it again.
+//! Envoy 1.40 can poll the files instead. Under `rouse run`, any Envoy watches the SDS folder, and
+//! `announce_changes` does the polling.
 
 use std::{
     fs,
@@ -10,15 +14,21 @@ use std::{
 use anyhow::{Context, ensure};
 use serde_json::{Value, json};
 
-use crate::net::{
-    FlagFile,
-    tls::{self, Identity},
+use crate::{
+    net::{
+        FlagFile,
+        tls::{self, Identity},
+    },
+    settings::Watcher,
+    state,
 };
 
 pub struct SecretFiles {
     pub folder: PathBuf,
     /// Off when the certificates exist only where Envoy will run.
     pub check: bool,
+    /// Whether `announce_changes` runs for these files.
+    pub is_announced: bool,
 }
 
 impl SecretFiles {
@@ -40,7 +50,10 @@ impl SecretFiles {
     }
 
     /// Named after its content, so that several configs can share the folder.
-    fn write(&self, kind: &str, files: Value) -> anyhow::Result<PathBuf> {
+    fn write(&self, kind: &str, mut files: Value) -> anyhow::Result<PathBuf> {
+        if self.is_announced {
+            files["watched_directory"] = json!({"path": absolute(&self.folder)?});
+        }
         let mut hasher = DefaultHasher::new();
         files.to_string().hash(&mut hasher);
         let name = format!("{kind}_{:016x}", hasher.finish());
@@ -54,6 +67,21 @@ impl SecretFiles {
             .and_then(|()| fs::write(&path, format!("{secret:#}\n")))
             .with_context(|| format!("--sds-dir {}: cannot write there", self.folder.display()))?;
         Ok(path)
+    }
+}
+
+/// Makes Envoy read its certificates again whenever one of `files` has changed, by a rename in the
+/// SDS folder. Envoy keeps its old certificate for as long as the new one and its key do not match.
+pub async fn announce_changes(files: Vec<PathBuf>, sds_folder: PathBuf) {
+    let Some((first, others)) = files.split_first() else { return };
+    let mut watcher = Watcher::new(first);
+    watcher.watch_too(others);
+    loop {
+        watcher.until_changed().await;
+        watcher.until_settled().await;
+        if let Err(error) = state::replace(&sds_folder.join("changed"), "") {
+            eprintln!("rouse: cannot tell Envoy of a new certificate: {error:#}");
+        }
     }
 }
 

@@ -3,9 +3,11 @@
 mod dial;
 mod rotating;
 pub mod tls;
+mod token;
 
 pub use dial::{Connector, Dialer, HostPort, Stream};
 pub use rotating::{FlagFile, Rotating};
+pub use token::BearerToken;
 
 /// An error with its causes, which is where hyper and rustls say what happened.
 pub fn describe(error: impl Into<anyhow::Error>) -> String {

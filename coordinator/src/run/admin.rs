@@ -23,16 +23,24 @@ pub async fn until_ready(admin: &Admin, path: &str) {
     }
 }
 
-/// Closes Envoy's listeners, and returns once no request is open.
+/// Returns whether one of Envoy's listeners has bound its port and then failed to listen on it.
+pub async fn has_failed_to_listen(admin: &Admin) -> bool {
+    is_any_above_zero(admin, "^listener_manager.listener_create_failure$").await
+}
+
+/// Closes Envoy's listeners, and returns once no request is open and every response is written.
 pub async fn drain_envoy(admin: &Admin) {
     call(admin, Method::POST, "/drain_listeners").await;
-    let open =
-        || call(admin, Method::GET, "/stats?filter=^http.(clients%7Ctcp).downstream_rq_active$");
-    let has_any =
-        |counts: Bytes| String::from_utf8_lossy(&counts).lines().any(|line| !line.ends_with(": 0"));
-    while open().await.is_some_and(has_any) {
+    let open = "^http.(clients%7Ctcp).downstream_(rq_active%7Ccx_tx_bytes_buffered)$";
+    while is_any_above_zero(admin, open).await {
         sleep(POLL).await;
     }
+}
+
+/// Reads those of Envoy's stats whose names match a regular expression.
+async fn is_any_above_zero(admin: &Admin, names: &str) -> bool {
+    let stats = call(admin, Method::GET, &format!("/stats?filter={names}")).await;
+    String::from_utf8_lossy(&stats.unwrap_or_default()).lines().any(|line| !line.ends_with(": 0"))
 }
 
 /// The body of a 200.

@@ -14,18 +14,24 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, bail};
 use rustix::process::Signal;
 use tokio::{
     signal::unix::{self, SignalKind, signal},
     sync::mpsc,
     time::timeout,
 };
+use tokio_util::task::AbortOnDropHandle;
 use tracing_appender::non_blocking::NonBlockingBuilder;
 
 use self::child::Child;
 pub use self::record::Record;
-use crate::{backend::command::Commands, envoy::Admin, state, telemetry::logging::flush};
+use crate::{
+    backend::command::Commands,
+    envoy::{Admin, secrets::announce_changes},
+    state,
+    telemetry::logging::flush,
+};
 
 const BOOTSTRAP: &str = "envoy-bootstrap.yaml";
 const DRAIN_TIME: Duration = Duration::from_secs(5);
@@ -40,6 +46,9 @@ pub struct Plan {
     pub bootstrap: String,
     pub listens: Vec<SocketAddr>,
     pub envoy_admin: Admin,
+    /// The certificate files that Envoy reads, and the folder where it hears that they have changed.
+    pub certificates: Vec<PathBuf>,
+    pub sds_folder: PathBuf,
     pub serve_flags: Vec<OsString>,
     pub record: Record,
     /// Printed once it serves.
@@ -101,6 +110,8 @@ pub async fn supervise(plan: Plan) -> anyhow::Result<()> {
     };
     env::set_current_dir(&plan.folder)?;
 
+    let announcing = announce_changes(plan.certificates.clone(), plan.sds_folder.clone());
+    let _announcing = AbortOnDropHandle::new(tokio::spawn(announcing));
     let mut run = Run { plan, envoy, coordinator };
     let result = tokio::select! {
         result = run.serve(hangups) => result,
@@ -122,10 +133,20 @@ impl Run {
             admin::until_ready(&plan.envoy_admin, "/ready").await;
         };
         tokio::select! {
-            () = ready => coordinator.say(plan.greeting.trim_end()),
+            () = ready => {}
             how = coordinator.until_ended() => return Err(anyhow!(how)),
-            how = envoy.until_ended() => return Err(anyhow!("{how}; Rouse needs Envoy 1.37 or later, with V8")),
+            how = envoy.until_ended() => {
+                check_ports_are_free(&plan.listens)?;
+                bail!("{how}; Rouse needs Envoy 1.37.6 or later, with V8");
+            }
         }
+        // Two programs can both bind a port before either listens. Envoy outlives losing that race.
+        if admin::has_failed_to_listen(&plan.envoy_admin).await {
+            envoy.stop(ENVOY_EXIT_TIME).await;
+            check_ports_are_free(&plan.listens)?;
+            bail!("Envoy cannot listen on one of its ports");
+        }
+        coordinator.say(plan.greeting.trim_end());
         loop {
             tokio::select! {
                 how = coordinator.until_due() => coordinator.restart(&how),
@@ -146,12 +167,7 @@ impl Run {
             return Ok(());
         }
         envoy.stop(ENVOY_EXIT_TIME).await;
-        // Envoy itself would share the port with another Envoy.
-        for listen in &plan.listens {
-            let fix = "free it, or choose another with --listen or `tcp`";
-            TcpListener::bind(listen)
-                .with_context(|| format!("{listen}: cannot listen there; {fix}"))?;
-        }
+        check_ports_are_free(&plan.listens)?;
         state::replace(BOOTSTRAP.as_ref(), &plan.bootstrap)?;
         envoy.start()
     }
@@ -179,4 +195,13 @@ impl Run {
             }
         }
     }
+}
+
+fn check_ports_are_free(listens: &[SocketAddr]) -> anyhow::Result<()> {
+    for listen in listens {
+        let fix = "free it, or choose another with --listen or `tcp`";
+        TcpListener::bind(listen)
+            .with_context(|| format!("{listen}: cannot listen there; {fix}"))?;
+    }
+    Ok(())
 }

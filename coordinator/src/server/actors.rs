@@ -155,6 +155,11 @@ async fn recorded(replica: &Replica, actor: &ActorId) -> StoreResult<Option<Acto
     if let Some(problem) = replica.fleet.as_ref().and_then(|fleet| fleet.problem(actor)) {
         return Ok(Some(Actor { note: Some(problem), ..Actor::new(found.actor, State::Failed) }));
     }
+    if let Some(hazard) =
+        replica.coordinator.stop_hazard(actor).filter(|_| found.state == State::Awake)
+    {
+        return Ok(Some(Actor { sleeps_in_ms: None, note: Some(hazard), ..found }));
+    }
     if found.state != State::Failed || found.note.is_some() {
         return Ok(Some(found));
     }
@@ -192,11 +197,13 @@ async fn unrecorded(replica: &Replica, with_settled: bool) -> StoreResult<Vec<Ac
 
 async fn from_history(replica: &Replica, actor: ActorId, is_waking: bool) -> Actor {
     let is_managed = replica.coordinator.idle(&actor).is_some();
-    let found = add_history(replica, Actor::new(actor, State::Waking)).await;
+    let note = replica.coordinator.stop_hazard(&actor);
+    let found = add_history(replica, Actor { note, ..Actor::new(actor, State::Waking) }).await;
     let failure = found.history.iter().flatten().last().filter(|last| {
         last.what == What::WakeFailed && unix_millis() < last.at_ms + FAILURE_LISTED_FOR
     });
     let problem = replica.fleet.as_ref().and_then(|fleet| fleet.problem(&found.actor));
+
     match failure {
         _ if problem.is_some() => Actor { state: State::Failed, note: problem, ..found },
         _ if is_waking => found,

@@ -14,7 +14,7 @@ use http::{
     uri::Authority,
 };
 
-use super::{Replica, actors, connections::Peer, status::StatusReader};
+use super::{Replica, access::Peer, actors, status::StatusReader};
 
 const PAGE_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:";
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -58,14 +58,22 @@ fn bad_request(fix: impl ToString) -> (StatusCode, String) {
     (StatusCode::BAD_REQUEST, fix.to_string())
 }
 
-async fn list_actors(State(replica): State<Arc<Replica>>, uri: Uri) -> Answer<actors::Page> {
+async fn list_actors(
+    State(replica): State<Arc<Replica>>,
+    Extension(peer): Extension<Peer>,
+    uri: Uri,
+) -> Answer<actors::Page> {
     let query = || url::form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes());
     let given = |name| query().find(|(key, _)| key == name).map(|(_, value)| value);
     let cursor = given("cursor").filter(|text| !text.is_empty()).map(|text| {
         actors::parse_cursor(&text).ok_or_else(|| bad_request("give the cursor from the last page"))
     });
     let page = actors::page(&replica, cursor.transpose()?, given("history").is_some()).await;
-    page.map(Json).map_err(|error| (StatusCode::SERVICE_UNAVAILABLE, error.0))
+    let mut page = page.map_err(|error| (StatusCode::SERVICE_UNAVAILABLE, error.0))?;
+    if !peer.is_local {
+        page.actors.iter_mut().for_each(hide_paths);
+    }
+    Ok(Json(page))
 }
 
 async fn show_actor(
@@ -81,7 +89,17 @@ async fn show_actor(
     {
         actor.output = fleet.output(&actor.actor).await;
     }
+    if !peer.is_local {
+        hide_paths(&mut actor);
+    }
     Ok(Json(actor))
+}
+
+/// Cuts each trigger like `GET /reset/TOKEN` down to its method, since a path can be a secret.
+fn hide_paths(actor: &mut actors::Actor) {
+    for trigger in actor.history.iter_mut().flatten().filter_map(|one| one.trigger.as_mut()) {
+        trigger.truncate(trigger.find(" /").unwrap_or(trigger.len()));
+    }
 }
 
 fn has_local_host(headers: &HeaderMap) -> bool {

@@ -27,6 +27,7 @@ use tonic::service::Routes;
 use tower::ServiceExt;
 use tracing::warn;
 
+use super::access::Peer;
 use crate::{
     descriptors::Descriptors,
     net::{Rotating, Stream, describe},
@@ -112,20 +113,25 @@ async fn serve_grpc_connection(
     has_called: Arc<Notify>,
     go_away: CancellationToken,
 ) {
-    let routes = routes.map_request(move |request: http::Request<Incoming>| {
-        has_called.notify_one();
-        request
-    });
+    let mut peer = Peer::of(&tcp);
     let stream = match tls {
         None => Stream::new(tcp),
         Some(tls) => match timeout(HANDSHAKE_TIMEOUT, tls.accept(tcp)).await {
-            Ok(Ok(stream)) => Stream::new(stream),
+            Ok(Ok(stream)) => {
+                peer.has_certificate = stream.get_ref().1.peer_certificates().is_some();
+                Stream::new(stream)
+            }
             Ok(Err(error)) => {
                 return warn!(cause = describe(error), "a TLS handshake on --listen failed");
             }
             Err(_) => return,
         },
     };
+    let routes = routes.map_request(move |mut request: http::Request<Incoming>| {
+        has_called.notify_one();
+        request.extensions_mut().insert(peer);
+        request
+    });
     let mut connection = http2::Builder::new(TokioExecutor::new())
         .timer(TokioTimer::new())
         .keep_alive_interval(PING_INTERVAL)
@@ -139,19 +145,13 @@ async fn serve_grpc_connection(
     }
 }
 
-/// On each request to the admin port.
-#[derive(Clone, Copy)]
-pub struct Peer {
-    pub is_local: bool,
-}
-
 pub async fn serve_http(listener: TcpListener, routes: axum::Router) {
     let mut newcomers = Newcomers::new();
     loop {
         let (tcp, newcomer) = (accept(&listener).await, newcomers.admit());
-        let is_local = tcp.peer_addr().is_ok_and(|peer| peer.ip().to_canonical().is_loopback());
+        let peer = Peer::of(&tcp);
         let service = routes.clone().map_request(move |mut request: http::Request<Incoming>| {
-            request.extensions_mut().insert(Peer { is_local });
+            request.extensions_mut().insert(peer);
             request
         });
         let (io, service) = (TokioIo::new(tcp), TowerToHyperService::new(service));

@@ -1,14 +1,15 @@
 //! `rouse.v1.Coordinator`, with health and reflection.
 
-use std::{sync::Arc, time::Duration};
+use std::{future::ready, sync::Arc, time::Duration};
 
+use futures_util::{StreamExt, stream};
 use rouse_core::{Outcome, RequestContext, Wake, sleep::Kept};
 use rouse_proto::{
     ActorId, LARGEST_CONTEXT, Reason, SERVICE,
     v1::{
-        DESCRIPTORS, Draining, Mode, PeekRequest, PeekResponse, Refusal, ReportRequest,
-        ReportResponse, ResolveRequest, ResolveResponse, Route, SleepRequest, SleepResponse,
-        WakeRequest, WakeResponse,
+        DESCRIPTORS, Draining, ListAsleepRequest, ListAsleepResponse, Mode, PeekRequest,
+        PeekResponse, Refusal, ReportRequest, ReportResponse, ResolveRequest, ResolveResponse,
+        Route, SleepRequest, SleepResponse, WakeRequest, WakeResponse,
         coordinator_server::{self, CoordinatorServer},
         wake_response,
     },
@@ -17,7 +18,7 @@ use tokio::time::Instant;
 use tonic::{Request, Response, Status, service::Routes};
 use tonic_health::{ServingStatus, server::HealthReporter};
 
-use super::Replica;
+use super::{Replica, access::Peer};
 use crate::{settings::WaitingPage, telemetry::trace};
 
 /// For a caller that sets no deadline, such as grpcurl.
@@ -25,6 +26,9 @@ const DEFAULT_HOLD: Duration = Duration::from_secs(15);
 const LONGEST_HOLD: Duration = Duration::from_secs(86_400);
 const LONGEST_ORIGIN: usize = 200;
 const LARGEST_REQUEST: usize = 16 << 10;
+const ASKED_AT_ONCE: usize = 32;
+const NOT_AN_OPERATOR: &str = "only an operator may put an actor to sleep; call from 127.0.0.1 or ::1, \
+    show a certificate from its --tls-client-ca, or send the token in its --operator-token-file";
 
 pub async fn routes(replica: Arc<Replica>) -> anyhow::Result<(Routes, HealthReporter)> {
     let (health, health_service) = tonic_health::server::health_reporter();
@@ -112,11 +116,30 @@ impl coordinator_server::Coordinator for Service {
         Ok(Response::new(ReportResponse { stored: self.0.coordinator.report(actors).await }))
     }
 
+    async fn list_asleep(
+        &self,
+        request: Request<ListAsleepRequest>,
+    ) -> Result<Response<ListAsleepResponse>, Status> {
+        let ask = async |name: String| {
+            let time = self.0.coordinator.asleep_for(&name.parse().ok()?).await?;
+            Some((name, time.as_millis() as u64))
+        };
+        let answers =
+            stream::iter(request.into_inner().actors).map(ask).buffer_unordered(ASKED_AT_ONCE);
+        Ok(Response::new(ListAsleepResponse {
+            asleep_for_ms: answers.filter_map(ready).collect().await,
+        }))
+    }
+
     async fn sleep(
         &self,
         request: Request<SleepRequest>,
     ) -> Result<Response<SleepResponse>, Status> {
-        let SleepRequest { actor, force } = request.into_inner();
+        let (metadata, extensions, SleepRequest { actor, force }) = request.into_parts();
+        let peer = extensions.get::<Peer>().copied().unwrap_or_default();
+        if !peer.is_operator(&metadata.into_headers(), self.0.operator_token.as_ref()) {
+            return Err(Status::permission_denied(NOT_AN_OPERATOR));
+        }
         let (outcome, cause) = match actor.parse() {
             Err(error) => (Reason::InvalidActor.name(), format!("{error}")),
             Ok(actor) => match self.0.coordinator.sleep(actor, force, "rouse sleep".into()).await {

@@ -1,5 +1,6 @@
 //! A replica's two ports, from start to drain.
 
+mod access;
 pub mod actors;
 mod admin;
 mod connections;
@@ -20,7 +21,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 use self::connections::ServerTls;
-use crate::{fleet::Fleet, stores::Stores, telemetry::Metrics};
+use crate::{fleet::Fleet, net::BearerToken, stores::Stores, telemetry::Metrics};
 
 const BACKLOG: u32 = 4096;
 /// For the last replies to reach Envoy. A frozen peer never finishes closing.
@@ -33,6 +34,8 @@ pub struct Replica {
     pub fleet: Option<Arc<Fleet>>,
     pub stores: Stores,
     pub metrics: Arc<Metrics>,
+    /// A caller that sends this token may put actors to sleep.
+    pub operator_token: Option<BearerToken>,
 }
 
 pub struct Listeners {

@@ -6,7 +6,7 @@ allNamespaces: false
 backend: ""
 
 # Each Service is at SERVICE.NAMESPACE.DOMAIN, and its `rouse/hosts` may claim only hosts beneath
-# NAMESPACE.DOMAIN or one of `allowHosts`. With neither key set, it may claim any.
+# NAMESPACE.DOMAIN or one of `allowHosts`. An empty domain stands for `localhost`.
 domain: ""
 allowHosts: []
 
@@ -28,6 +28,9 @@ gateway:
   serviceType: ""
   # wasm, or native, which is faster.
   filter: wasm
+  # How many proxies stand in front, such as an Ingress controller. With 0, the forwarding headers
+  # that clients send are removed.
+  trustedHops: 0
   # A gateway that is told to end serves for 5 s more than this.
   maxHoldSeconds: 60
   # Envoy's heap. Keep the memory limit above it.
@@ -40,7 +43,7 @@ gateway:
 
 valkey:
   # An outside Valkey, by its URL or by a Secret that has one under the key `url`. With neither,
-  # the chart runs its own.
+  # the chart runs its own, with a password.
   url: ""
   urlSecret: ""
   image: valkey/valkey:9.1
@@ -50,5 +53,5 @@ valkey:
 
 networkPolicy:
   enabled: true
-  # The namespace that may reach the admin ports.
+  # The namespace that may reach the ports for metrics.
   monitoring: monitoring

@@ -35,11 +35,15 @@ spec:
         args:
         - serve
         - --backend=http://platform:7500
-        - --valkey=valkey://rouse-valkey:6379
+        - --valkey=valkey://:$(VALKEY_PASSWORD)@rouse-valkey:6379
         - --listen=0.0.0.0:7400
         - --admin-listen=0.0.0.0:7401
         - --drain-timeout=25s
         - --log-format=json
+        env:
+        - name: VALKEY_PASSWORD
+          valueFrom:
+            secretKeyRef: { name: rouse-valkey, key: token }
         ports:
         - { name: grpc, containerPort: 7400 }
         - { name: admin, containerPort: 7401 }

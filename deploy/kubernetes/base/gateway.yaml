@@ -35,13 +35,15 @@ spec:
         # These go to `rouse envoy-config`.
         args:
         - --listen=0.0.0.0:8080
-        - --admin=0.0.0.0:9901
+        - --admin=127.0.0.1:9900
         - --coordinator=rouse-coordinator:7400
         - --max-hold=60s
         - --max-memory=1GiB
         - --access-log=/dev/stdout
+        - --metrics-listen=0.0.0.0:9901
         ports:
         - { name: http, containerPort: 8080 }
+        # This port serves only /ready and /stats/prometheus of the admin interface.
         - { name: admin, containerPort: 9901 }
         # The thread that answers these stalls for seconds when thousands of addresses are new.
         readinessProbe:
@@ -50,14 +52,14 @@ spec:
           periodSeconds: 2
         # Not /ready, which fails on purpose during the drain.
         livenessProbe:
-          httpGet: { path: /server_info, port: admin }
+          httpGet: { path: "/stats/prometheus?filter=^server.uptime$", port: admin }
           timeoutSeconds: 30
           initialDelaySeconds: 10
         # Envoy exits at once on SIGTERM, so held requests get --max-hold to finish before it.
         lifecycle:
           preStop:
             exec:
-              command: [bash, -c, "call-admin POST 9901 /healthcheck/fail; sleep 65"]
+              command: [bash, -c, "call-admin POST 9900 /healthcheck/fail; sleep 65"]
         resources:
           requests: { cpu: 500m, memory: 256Mi }
           # Above --max-memory, which counts only Envoy's heap.

@@ -1,5 +1,5 @@
-# Only the gateway's client port is open to all. Envoy's admin port can stop Envoy, and a
-# coordinator tells its callers where actors run.
+# Only the gateway's client port is open to all. A coordinator wakes actors, and
+# tells its callers where actors run.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

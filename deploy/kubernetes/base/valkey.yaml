@@ -23,7 +23,12 @@ spec:
       containers:
       - name: valkey
         image: valkey/valkey:9.1
-        command: [valkey-server, --save, "", --protected-mode, "no"]
+        command: [valkey-server, --save, "", --requirepass, $(REDISCLI_AUTH)]
+        env:
+        # valkey-cli logs in with this variable too.
+        - name: REDISCLI_AUTH
+          valueFrom:
+            secretKeyRef: { name: rouse-valkey, key: token }
         ports:
         - { name: valkey, containerPort: 6379 }
         readinessProbe:
@@ -47,3 +52,18 @@ spec:
   selector: { app.kubernetes.io/name: rouse-valkey }
   ports:
   - { name: valkey, port: 6379, targetPort: valkey }
+---
+# Kubernetes fills this Secret with a token, which serves as Valkey's password. So the password is
+# random, lasts through upgrades, and is in no manifest. The account itself has no rights.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: rouse-valkey
+automountServiceAccountToken: false
+---
+apiVersion: v1
+kind: Secret
+metadata:
+  name: rouse-valkey
+  annotations: { kubernetes.io/service-account.name: rouse-valkey }
+type: kubernetes.io/service-account-token

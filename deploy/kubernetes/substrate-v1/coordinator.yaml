@@ -14,7 +14,7 @@ spec:
         - --backend=substrate://api.ate-system.svc:443
         - --backend-ca=/run/identity/ateapi-ca.pem
         - --backend-cert=/run/identity/client.pem
-        - --valkey=valkey://rouse-valkey:6379
+        - --valkey=valkey://:$(VALKEY_PASSWORD)@rouse-valkey:6379
         - --listen=0.0.0.0:7400
         - --admin-listen=0.0.0.0:7401
         - --drain-timeout=25s

@@ -23,7 +23,7 @@ spec:
         - --preset=substrate
         - --listen=0.0.0.0:8443
         - --connect-listen=0.0.0.0:8444
-        - --admin=127.0.0.1:9901
+        - --admin=127.0.0.1:9900
         - --metrics-listen=0.0.0.0:9902
         - --coordinator=rouse-coordinator:7400
         - --max-hold=60s

@@ -18,11 +18,12 @@ spec:
         - --substrate-api=2026-08
         - --preset=substrate
         - --listen=0.0.0.0:8080
-        - --admin=0.0.0.0:9901
+        - --admin=127.0.0.1:9900
         - --coordinator=rouse-coordinator:7400
         - --max-hold=60s
         - --max-memory=1GiB
         - --access-log=/dev/stdout
+        - --metrics-listen=0.0.0.0:9901
         volumeMounts:
         - { name: identity, mountPath: /run/identity, readOnly: true }
       # A generated config has one listener, so the Service's port 443 has an Envoy of its own.
@@ -34,13 +35,14 @@ spec:
         - --substrate-api=2026-08
         - --preset=substrate
         - --listen=0.0.0.0:8443
-        - --admin=0.0.0.0:9902
+        - --admin=127.0.0.1:9903
         - --coordinator=rouse-coordinator:7400
         - --max-hold=60s
         - --max-memory=1GiB
         - --access-log=/dev/stdout
         - --tls-cert=/run/identity/server.pem
         - --sds-dir=/tmp/tls-sds
+        - --metrics-listen=0.0.0.0:9902
         ports:
         - { name: https, containerPort: 8443 }
         - { name: admin-tls, containerPort: 9902 }
@@ -49,13 +51,13 @@ spec:
           timeoutSeconds: 30
           periodSeconds: 2
         livenessProbe:
-          httpGet: { path: /server_info, port: admin-tls }
+          httpGet: { path: "/stats/prometheus?filter=^server.uptime$", port: admin-tls }
           timeoutSeconds: 30
           initialDelaySeconds: 10
         lifecycle:
           preStop:
             exec:
-              command: [bash, -c, "call-admin POST 9902 /healthcheck/fail; sleep 65"]
+              command: [bash, -c, "call-admin POST 9903 /healthcheck/fail; sleep 65"]
         resources:
           requests: { cpu: 500m, memory: 256Mi }
           limits: { memory: 1536Mi }

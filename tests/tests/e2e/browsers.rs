@@ -117,3 +117,32 @@ async fn only_the_scripts_of_a_named_origin_can_read_a_refusal() {
         }
     }
 }
+
+#[tokio::test]
+async fn a_form_that_a_browser_submits_is_held_and_served_under_wake_on_navigation() {
+    let folder = Folder::with(
+        "actors: { a: { command: 'sleep $(cat delay); exec node app.js', wake_on: navigation } }",
+    );
+    folder.write("delay", "0");
+    folder.write(
+        "app.js",
+        "require('http').createServer(async (request, response) => {
+          let body = '';
+          for await (const chunk of request) body += chunk;
+          response.setHeader('content-type', 'text/html');
+          response.end(body || '<form method=post><input name=essay value=typed>Write</form>');
+        }).listen(process.env.PORT, '127.0.0.1')",
+    );
+    let (run, browser) = (folder.run(&[]).await, Browser::start().await);
+    browser.post("/url", json!({"url": run.url("a")})).await;
+    browser.until_shows("Write").await;
+    assert!(run.folder.finish(&["sleep", "a"]).await.succeeded);
+    assert_eq!(
+        browser.evaluate("fetch('/', { method: 'POST' }).then(reply => reply.status)").await,
+        503
+    );
+    // A page load would get the waiting page by then, which a form must not.
+    run.folder.write("delay", "3");
+    browser.evaluate("document.forms[0].submit()").await;
+    browser.until_shows("essay=typed").await;
+}

@@ -212,3 +212,30 @@ actors:
     run.until_state("slow", "asleep").await;
     assert_eq!((run.starts("slow").len(), &run.why("broken").await["state"]), (1, &"awake".into()));
 }
+
+#[tokio::test]
+async fn a_program_that_could_not_start_again_is_not_stopped() {
+    let folder =
+        Folder::with("actors: { a: { command: [./serve, '{port}'], dir: site, idle: 2s } }");
+    let install = |folder: &Folder| {
+        folder.write(
+            "site/serve",
+            "#!/bin/sh\nexec python3 -m http.server $1 --bind 127.0.0.1 --directory /",
+        );
+        let runnable = std::os::unix::fs::PermissionsExt::from_mode(0o755);
+        std::fs::set_permissions(folder.path("site/serve"), runnable).unwrap();
+    };
+    install(&folder);
+    let run = folder.run(&[]).await;
+    run.get("a").send().await.assert_served();
+    for (gone, cause) in [("site/serve", "cannot find the program"), ("site", "is gone")] {
+        std::fs::rename(run.folder.path(gone), run.folder.path(format!("moved-{}", gone.len())))
+            .unwrap();
+        let refused = run.folder.finish(&["sleep", "--force", "a"]).await;
+        assert!(!refused.succeeded && refused.stderr.contains(cause), "{}", refused.stderr);
+    }
+    run.process.logs(&["a: kept awake", "could not be started again"]).await;
+    run.get("a").send().await.assert_served();
+    install(&run.folder);
+    run.until_state("a", "asleep").await;
+}

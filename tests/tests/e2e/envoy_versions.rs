@@ -1,4 +1,4 @@
-//! Every kind of generated config, on the oldest and the newest Envoy that Rouse supports.
+//! Every kind of generated config, on the oldest and the newest minor version that Rouse supports.
 
 use std::fs;
 
@@ -6,6 +6,7 @@ use rouse_tests::{
     certs::{Authority, Secrets},
     envoy::Bootstrap,
     process::{run, tool},
+    run::Folder,
 };
 
 #[tokio::test]
@@ -40,7 +41,9 @@ async fn every_config_is_valid_with_no_warning() {
         &["--directory", "--waiting-page", "--cors-origin=*"],
         &["--tcp=127.0.0.1:1=db:sql", "--path-pattern=/s/{name}", "--pass-header=x-user"],
     ] {
-        configs.push((format!("{flags:?}"), Bootstrap::generate(&[], flags).await));
+        // Otherwise the config would use what only this machine's own Envoy may have.
+        let portable = [flags, &["--skip-file-checks"]].concat();
+        configs.push((format!("{flags:?}"), Bootstrap::generate(&[], &portable).await));
     }
     configs.push(("own-config.yaml".into(), Bootstrap::own(&[([127, 0, 0, 1], 7400).into()])));
 
@@ -64,5 +67,19 @@ async fn every_config_is_valid_with_no_warning() {
                 finished.stderr
             );
         }
+    }
+}
+
+#[tokio::test]
+async fn rouse_run_refuses_a_patch_release_with_known_holes_and_says_why() {
+    for (name, version) in [("envoy-oldest", "1.37.0"), ("envoy-oldest-native", "1.38.2")] {
+        let folder = Folder::default();
+        let mut command = folder.rouse(&["run", "--listen=127.0.0.1:0", "--envoy"]);
+        command.arg(tool(name).get_program()).args(["--", "true"]);
+        let refused = run(command).await;
+        let says_why = [version, "1.38.4", "CVE-2026-73548"]
+            .iter()
+            .all(|words| refused.stderr.contains(words));
+        assert!(!refused.succeeded && says_why, "{}", refused.stderr);
     }
 }

@@ -5,6 +5,7 @@ use std::{fs, net::TcpListener};
 use rouse_proto::Reason;
 use rouse_tests::{
     client::Call,
+    ports::Port,
     process::{Process, in_repository, rouse, run},
     run::{Folder, Run, kill, process_state},
     wait::{until, until_some},
@@ -269,4 +270,34 @@ async fn the_binary_alone_is_enough() {
     let run = Run { process, listen, folder };
     run.until_serving(1).await;
     run.get("a").send().await.assert_served();
+}
+
+#[tokio::test]
+async fn of_two_runs_that_start_together_on_one_port_one_serves_and_the_other_says_why() {
+    let port = Port::free();
+    let mut runs = ["a", "b"].map(|name| {
+        let folder = Folder::with("actors: { app: { command: 'SERVER', hosts: '*' } }");
+        folder.write("index.html", name);
+        let process = Process::start(folder.rouse(&[
+            "run",
+            "--state-dir=state",
+            &format!("--listen={port}"),
+        ]));
+        Run { process, listen: Port::free(), folder }
+    });
+    until("one has failed", async || runs.iter_mut().any(|run| !run.process.is_running())).await;
+    runs.sort_by_key(|run| run.process.log().contains("cannot listen"));
+    let [winner, loser] = &runs;
+    assert!(
+        loser.process.log().contains(&format!("{port}: cannot listen there")),
+        "{}",
+        loser.process.log()
+    );
+    winner.until_serving(1).await;
+    for _ in 0..20 {
+        assert_eq!(
+            Call::get(port.address, "/").send().await.text(),
+            winner.folder.read("index.html")
+        );
+    }
 }

@@ -2,12 +2,15 @@
 
 use futures_util::future::join_all;
 use rouse_tests::{
-    platform::Reply,
-    stack::{Stack, envoy_for},
+    client::send_paced,
+    envoy::Envoy,
+    platform::{Platform, Reply},
+    replica::Replica,
+    stack::{Plan, Stack, envoy_for},
     wait::{ms, until},
 };
 use serde_json::Value;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::{
     A, B, C,
@@ -98,4 +101,71 @@ async fn the_streams_of_an_envoy_that_is_killed_keep_nothing_awake() {
     until("the stream is open", async || !stack.platform.acts.is_empty()).await;
     other.process.kill();
     assert!(stack.platform.until_asleep(A).await >= opened + IDLE);
+}
+
+/// Starts a stop of 5 s during which lookups still find the actor, and every request to it fails.
+async fn begin_a_slow_stop(platform: &Platform, envoy: &Envoy) {
+    platform.script(A, |script| script.stop_time = ms(5000));
+    envoy.get(A).send().await.assert_served_by(A);
+    until("the stop has begun", async || !platform.stops(A).is_empty()).await;
+}
+
+async fn assert_all_are_served(envoy: &Envoy) {
+    for reply in send_paced(5, ms(6000), |_| envoy.get(A)).await {
+        reply.assert_served_by(A);
+    }
+}
+
+#[tokio::test]
+async fn requests_are_served_when_valkey_restarts_empty_in_mid_stop_with_or_without_the_holder() {
+    let lose = async |loses_holder| {
+        let mut stack = sleeping_stack().await;
+        begin_a_slow_stop(&stack.platform, &stack.envoy).await;
+        if loses_holder {
+            let holder = stack.holder(A).await.unwrap();
+            stack.replicas[holder].process.kill();
+        }
+        stack.valkey.restart().await;
+        assert_all_are_served(&stack.envoy).await;
+    };
+    tokio::join!(lose(false), lose(true));
+}
+
+#[tokio::test]
+async fn requests_are_served_when_a_lone_coordinator_restarts_in_mid_stop() {
+    let platform = Platform::start();
+    let mut replicas = [Replica::start(&["--backend", &platform.url(), "--idle=2s"]).await];
+    let envoy = envoy_for(&replicas, &[]).await;
+    begin_a_slow_stop(&platform, &envoy).await;
+    replicas[0].restart().await;
+    assert_all_are_served(&envoy).await;
+}
+
+#[tokio::test]
+async fn a_holder_writes_its_mark_again_when_it_has_been_deleted() {
+    let stack = sleeping_stack().await;
+    begin_a_slow_stop(&stack.platform, &stack.envoy).await;
+    stack.valkey.ask::<()>(&["FLUSHALL"]).await;
+    stack.valkey.until_says(&["GET", "rouse:v1:{demo/a}:awake"], "stopping_since").await;
+}
+
+#[tokio::test]
+async fn only_a_request_that_may_wait_adopts_by_a_resume_and_only_while_the_store_is_new() {
+    let (serve, envoy) = (&["--idle=1h", "--suspend-timeout=8s"], &["--no-wake-path=/healthz"]);
+    let stack = Plan { serve, envoy, ..Plan::default() }.start().await;
+    let (platform, started) = (&stack.platform, Instant::now());
+    platform.remove_list();
+    platform.on_resume(B, Reply::Status(403, "never by Rouse"));
+    for actor in [A, B, C] {
+        platform.run(actor);
+    }
+    stack.get(A).path("/healthz").send().await.assert_served_by(A);
+    stack.get(A).hold(0).send().await.assert_served_by(A);
+    assert!(platform.resumes(A).is_empty());
+    for actor in [A, A, A, B, B] {
+        stack.get(actor).send().await.assert_served_by(actor);
+    }
+    sleep_until(started + ms(8000)).await;
+    stack.get(C).send().await.assert_served_by(C);
+    assert_eq!([A, B, C].map(|actor| platform.resumes(actor).len()), [1, 1, 0]);
 }

@@ -19,14 +19,14 @@ spec:
         - serve
         - {{ .Values.backend | default (print "kubernetes://" (include "rouse.namespaces" .)) | print "--backend=" | quote }}
         {{- if include "rouse.hasOwnValkey" . | or .Values.valkey.url }}
-        - {{ .Values.valkey.url | default "valkey://rouse-valkey:6379" | print "--valkey=" | quote }}
+        - {{ .Values.valkey.url | default "valkey://:$(VALKEY_PASSWORD)@rouse-valkey:6379" | print "--valkey=" | quote }}
         {{- end }}
         - --listen=0.0.0.0:7400
         - --admin-listen=0.0.0.0:7401
         - --drain-timeout=25s
         - --log-format=json
-        {{- with .Values.domain }}
-        - --allow-hosts={space}.{{ . }}
+        {{- if or .Values.domain (not .Values.backend) (hasPrefix "kubernetes://" .Values.backend) }}
+        - --allow-hosts={space}.{{ .Values.domain | default "localhost" }}
         {{- end }}
         {{- range .Values.allowHosts }}
         - {{ print "--allow-hosts=" . | quote }}
@@ -39,6 +39,12 @@ spec:
         - name: ROUSE_VALKEY
           valueFrom:
             secretKeyRef: { name: {{ quote . }}, key: url }
+        {{- end }}
+        {{- if include "rouse.hasOwnValkey" . }}
+        env:
+        - name: VALKEY_PASSWORD
+          valueFrom:
+            secretKeyRef: { name: rouse-valkey, key: token }
         {{- end }}
         ports:
         - { name: grpc, containerPort: 7400 }

@@ -14,11 +14,15 @@ spec:
         {{- include "rouse.container" (list .Values $gateway) | nindent 8 }}
         args:
         - --listen=0.0.0.0:8080
-        - --admin=0.0.0.0:9901
+        - --admin=127.0.0.1:9900
         - --coordinator=rouse-coordinator:7400
         - --max-hold={{ $gateway.maxHoldSeconds }}s
         - {{ print "--max-memory=" $gateway.maxMemory | quote }}
         - --access-log=/dev/stdout
+        - --metrics-listen=0.0.0.0:9901
+        {{- with $gateway.trustedHops }}
+        - --trusted-hops={{ . }}
+        {{- end }}
         {{- if eq $gateway.filter "native" }}
         - --filter=native
         {{- end }}
@@ -36,12 +40,12 @@ spec:
         - { name: admin, containerPort: 9901 }
         # The thread that answers these stalls for seconds when thousands of addresses are new.
         readinessProbe: { httpGet: { path: /ready, port: admin }, timeoutSeconds: 30, periodSeconds: 2 }
-        livenessProbe: { httpGet: { path: /server_info, port: admin }, timeoutSeconds: 30, initialDelaySeconds: 10 }
+        livenessProbe: { httpGet: { path: "/stats/prometheus?filter=^server.uptime$", port: admin }, timeoutSeconds: 30, initialDelaySeconds: 10 }
         # Envoy exits at once on SIGTERM, so held requests have to finish before it.
         lifecycle:
           preStop:
             exec:
-              command: [bash, -c, "call-admin POST 9901 /healthcheck/fail; sleep {{ add $gateway.maxHoldSeconds 5 }}"]
+              command: [bash, -c, "call-admin POST 9900 /healthcheck/fail; sleep {{ add $gateway.maxHoldSeconds 5 }}"]
         volumeMounts: [{ name: tmp, mountPath: /tmp }]
       volumes: [{ name: tmp, emptyDir: {} }]
 ---
