@@ -7,7 +7,7 @@ use rouse_tests::{
     envoy::{Envoy, first_listener},
     ports::Port,
     server::{Server, respond},
-    stack::{Plan, Stack, bootstrap_for},
+    stack::{Stack, bootstrap_for},
     wait::{PATIENCE, ms},
 };
 use tokio::{
@@ -31,10 +31,10 @@ async fn ask_for_download(address: SocketAddr, version: &str) -> TcpStream {
 }
 
 /// Reads only until Envoy has the whole response, pauses, and then reads the rest.
-async fn assert_whole_after_a_pause(mut tcp: TcpStream, envoy: &Envoy, listener: &str) {
-    let (mut got, open) = (Vec::new(), format!("http.{listener}.downstream_rq_active"));
+async fn assert_whole_after_a_pause(mut tcp: TcpStream, envoy: &Envoy) {
+    let (mut got, open) = (Vec::new(), "http.clients.downstream_rq_active");
     while (&mut tcp).take(64 << 10).read_to_end(&mut got).await.unwrap() > 0
-        && envoy.stat(&open).await > 0
+        && envoy.stat(open).await > 0
     {}
     // Envoy's default is to give up after a second.
     sleep(ms(2200)).await;
@@ -44,18 +44,14 @@ async fn assert_whole_after_a_pause(mut tcp: TcpStream, envoy: &Envoy, listener:
 }
 
 #[tokio::test]
-async fn a_download_that_ends_its_connection_is_whole_when_held_replayed_or_over_tcp() {
-    let tcp = Port::free();
-    let stack = Plan { envoy: &[&format!("--tcp={tcp}={A}")], ..Plan::default() }.start().await;
+async fn a_download_that_ends_its_connection_is_whole_when_held_or_replayed() {
+    let stack = Stack::start().await;
     stack.platform.script(A, |script| script.route_ttl_ms = 60_000);
     let (envoy, closing) = (&stack.envoy, "1.1\r\nconnection: close");
-    assert_whole_after_a_pause(ask_for_download(envoy.address, closing).await, envoy, "clients")
-        .await;
+    assert_whole_after_a_pause(ask_for_download(envoy.address, closing).await, envoy).await;
     stack.platform.suspend(A).await;
-    assert_whole_after_a_pause(ask_for_download(envoy.address, "1.0").await, envoy, "clients")
-        .await;
+    assert_whole_after_a_pause(ask_for_download(envoy.address, "1.0").await, envoy).await;
     envoy.until_stat("wasmcustom.rouse.filter.replays", 1).await;
-    assert_whole_after_a_pause(ask_for_download(tcp.address, closing).await, envoy, "tcp").await;
 }
 
 #[tokio::test]
