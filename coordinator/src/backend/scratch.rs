@@ -1,10 +1,30 @@
 //! Telling scratch space from data, among the volumes that a stop empties.
 
-/// By convention, nothing beneath a folder of one of these names has to outlive its program.
-const SCRATCH_FOLDERS: [&str; 11] =
-    ["tmp", "temp", "scratch", "run", "shm", "lock", "sockets", "cache", "caches", "log", "logs"];
+use std::path::Path;
+
+/// By convention, nothing beneath these has to outlive its program.
+const SCRATCH_PATHS: [&str; 5] = ["/run", "/var/run", "/var/lock", "/var/log", "/dev/shm"];
+/// The same goes for a folder of one of these names, wherever it is. A `log` elsewhere than in
+/// `/var` does not count, since databases and queues keep their data under that name.
+const SCRATCH_NAMES: [&str; 5] = ["tmp", "temp", "scratch", "cache", ".cache"];
 
 /// Returns whether a mount point is one like `/tmp`, `/var/run/app` or `/home/app/.cache`.
 pub fn is_scratch(path: &str) -> bool {
-    path.split(['/', '.', '-', '_']).any(|word| SCRATCH_FOLDERS.contains(&word))
+    SCRATCH_PATHS.iter().any(|scratch| Path::new(path).starts_with(scratch))
+        || path.split('/').any(|name| SCRATCH_NAMES.contains(&name))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_whole_conventional_name_makes_scratch_space() {
+        for path in ["/tmp", "/run/", "/var/run/app", "/var/log/nginx", "/home/app/.cache"] {
+            assert!(is_scratch(path), "{path}");
+        }
+        for path in ["/data", "/var/lib/kafka-logs", "/raft/log", "/srv/run", "/runs", "/tmp-db"] {
+            assert!(!is_scratch(path), "{path}");
+        }
+    }
 }

@@ -97,8 +97,8 @@ pub struct Flags {
     /// Admit only callers with a certificate from this CA
     #[arg(long, env = "ROUSE_TLS_CLIENT_CA", value_name = "FILE", requires = "tls_cert")]
     tls_client_ca: Option<PathBuf>,
-    /// A caller that sends this token may put actors to sleep. Without one, only a caller on this
-    /// machine or with a certificate from --tls-client-ca may
+    /// A caller that sends this token may put actors to sleep. Without one, only a caller at
+    /// 127.0.0.1 or ::1, or with a certificate from --tls-client-ca may
     #[arg(long, env = "ROUSE_OPERATOR_TOKEN_FILE", value_name = "FILE")]
     operator_token_file: Option<PathBuf>,
     /// Logs go to standard error

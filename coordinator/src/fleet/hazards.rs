@@ -4,7 +4,7 @@ use rouse_proto::ActorId;
 
 use super::Fleet;
 use crate::{
-    backend::command::missing_program,
+    backend::command::missing_executable,
     settings::{Name, Platform, Sleep, Spec, Words},
 };
 
@@ -34,7 +34,7 @@ impl Fleet {
         }
         let dir = spec.dir_of(actor);
         let missing = match self.directory().find(actor)?.name {
-            _ if dir.is_dir() => missing_program(command, actor, spec)?,
+            _ if dir.is_dir() => missing_executable(command, actor, spec)?,
             // Removing a member's folder is how a member is taken out of its family.
             Name::Family { .. } => return None,
             Name::One(_) => format!("its `dir`, {}, is gone", dir.display()),

@@ -215,8 +215,15 @@ actors:
 
 #[tokio::test]
 async fn a_program_that_could_not_start_again_is_not_stopped() {
+    tokio::join!(
+        is_kept_awake_while_it_is_gone("[./serve, '{port}']"),
+        is_kept_awake_while_it_is_gone("'./serve {port}'")
+    );
+}
+
+async fn is_kept_awake_while_it_is_gone(command: &str) {
     let folder =
-        Folder::with("actors: { a: { command: [./serve, '{port}'], dir: site, idle: 2s } }");
+        Folder::with(&format!("actors: {{ a: {{ command: {command}, dir: site, idle: 2s }} }}"));
     let install = |folder: &Folder| {
         folder.write(
             "site/serve",

@@ -1,6 +1,7 @@
 //! Rouse behind the nginx config that the manual gives, and what the manual says Envoy rules out.
 
 use http::Method;
+use rouse_proto::FORWARDING_HEADERS;
 use rouse_tests::{
     client::Call,
     ports::Port,
@@ -25,7 +26,7 @@ async fn the_manuals_nginx_snippet_keeps_the_port_carries_websockets_and_lets_no
     folder.write(
         "nginx.conf",
         &format!(
-            "daemon off; master_process off; pid pid; events {{}}
+            "user root root; daemon off; master_process off; pid pid; events {{}}
         http {{ access_log off; {scratch} server {{ listen {port}; {snippet} }} }}"
         ),
     );
@@ -35,14 +36,7 @@ async fn the_manuals_nginx_snippet_keeps_the_port_carries_websockets_and_lets_no
     nginx.until_listening(&port).await;
 
     let host = format!("a.demo.localhost:{}", port.number());
-    let forged = [
-        "forwarded",
-        "x-forwarded-for",
-        "x-forwarded-host",
-        "x-forwarded-port",
-        "x-forwarded-proto",
-        "x-real-ip",
-    ];
+    let forged = [&FORWARDING_HEADERS[..], &["x-forwarded-proto"]].concat();
     let call = forged
         .iter()
         .fold(Call::new(port.address, &host), |call, name| call.header(name, "203.0.113.9"));

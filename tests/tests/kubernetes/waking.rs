@@ -84,8 +84,10 @@ async fn a_workload_gets_its_replicas_back_from_another_rouse_and_all_of_them_se
     rouse.ask(&actor).await;
     space.until_event("web", "Woke", "from 0 to 3").await;
     space.kubectl("scale deployment/web --replicas 4").await;
+    // A Service picks a pod for each new connection, and only a larger burst needs new ones.
+    let mut bursts = (20..=200).step_by(10).cycle();
     until("every pod has answered", async || {
-        let answers = join_all((0..20).map(|_| rouse.ask(&actor))).await;
+        let answers = join_all((0..bursts.next().unwrap()).map(|_| rouse.ask(&actor))).await;
         pods.extend(answers.into_iter().map(|answer| answer.pod));
         pods.len() == 4
     })

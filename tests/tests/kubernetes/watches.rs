@@ -64,7 +64,7 @@ async fn no_request_reaches_a_pod_that_took_the_address_while_the_watches_were_s
     assert!(!reply.header("x-rouse-reason").is_empty(), "{reply:?}");
     // The next test may need the node's port.
     drop(rouse);
-    space.kubectl("delete deployment/first deployment/thief --cascade foreground").await;
+    space.kubectl("delete deployment/first deployment/thief --cascade=foreground").await;
 }
 
 /// It runs last, by its name, since the cluster's controllers are slow for a while after it.

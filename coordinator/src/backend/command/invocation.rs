@@ -35,6 +35,16 @@ pub fn missing_program(command: &Words, actor: &ActorId, spec: &Spec) -> Option<
         .map(|_| format!("cannot find the program `{program}`"))
 }
 
+/// Like `missing_program`, but it also looks at a shell command that starts with a plain path. Only
+/// the shell could tell what any other first word stands for.
+pub fn missing_executable(command: &Words, actor: &ActorId, spec: &Spec) -> Option<String> {
+    let Words::One(line) = command else { return missing_program(command, actor, spec) };
+    let first = line.split_whitespace().find(|word| *word != "exec")?;
+    let is_plain = |letter: char| letter.is_alphanumeric() || "/._-".contains(letter);
+    let is_path = first.contains('/') && first.replace("{name}", "").chars().all(is_plain);
+    missing_program(&Words::List(vec![is_path.then(|| first.to_owned())?]), actor, spec)
+}
+
 /// Whether a command exits 0. It is an error if it cannot run, or takes too long.
 pub async fn says_yes(invocation: &Invocation, limit: Duration) -> anyhow::Result<bool> {
     let mut command = Command::from(invocation.command());

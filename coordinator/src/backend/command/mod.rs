@@ -23,7 +23,7 @@ use tracing::warn;
 
 use self::program::{Output, Saved};
 pub use self::{
-    invocation::{invocation, missing_program, says_yes},
+    invocation::{invocation, missing_executable, missing_program, says_yes},
     program::{Phase, Program},
 };
 use crate::{

@@ -49,7 +49,11 @@ pub fn ephemeral_data(pod: &PodSpec) -> Option<String> {
         .filter(|one| one.empty_dir.is_some() || one.ephemeral.is_some())
         .map(|one| &one.name)
         .collect();
-    let mut mounts = pod.containers.iter().flat_map(|one| one.volume_mounts.iter().flatten());
+    // What other init containers write is made again at each start.
+    let sidecars = pod.init_containers.iter().flatten();
+    let sidecars = sidecars.filter(|one| one.restart_policy.as_deref() == Some("Always"));
+    let mut mounts =
+        pod.containers.iter().chain(sidecars).flat_map(|one| one.volume_mounts.iter().flatten());
     let mount = mounts.find(|one| {
         ephemeral.contains(&&one.name)
             && one.read_only != Some(true)
