@@ -157,7 +157,7 @@ async fn what_keeps_a_run_from_starting_is_named_and_leaves_nothing_behind() {
     for (folder, flags, cause) in [
         (&empty, &[][..], "there is no rouse.yaml here"),
         (&empty, &["--", "no-such-program"], "cannot find the program `no-such-program`"),
-        (&empty, &["--envoy=no-envoy", "--", "true"], "Rouse needs Envoy 1.37 or later: install"),
+        (&empty, &["--envoy=no-envoy", "--", "true"], "needs Envoy 1.37.6 or later: install"),
         (
             &empty,
             &["--envoy=false", "--listen=127.0.0.1:0", "--", "true"],
