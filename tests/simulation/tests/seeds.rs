@@ -8,10 +8,12 @@ use rouse_simulation::{
 use tokio::time::sleep;
 
 const SEEDS: u64 = 400;
+/// In this run, a suspend returns just as its holder writes the commit again.
+const RARE_SEED: u64 = 11535;
 
 #[test]
 fn the_invariants_hold() {
-    for seed in 0..SEEDS {
+    for seed in (0..SEEDS).chain([RARE_SEED]) {
         if let Err(violation) = check(&run(seed, None)) {
             panic!("{violation}\nSee it with: make simulate ARGS='--seed {seed}'");
         }

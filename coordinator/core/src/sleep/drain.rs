@@ -1,6 +1,6 @@
 //! One suspend under the lease: the drain, the commit and the call.
 
-use std::time::Duration;
+use std::{pin::pin, time::Duration};
 
 use futures_util::{FutureExt, future::BoxFuture};
 use rouse_proto::{ActorId, Reason};
@@ -168,29 +168,35 @@ impl Drainer<'_> {
         if self.last_asked.elapsed() > SLOWEST_COMMIT + SETTLING {
             return Err(Kept::gave_way("the commit was slow, so some use may have gone unheard"));
         }
-        let started = Instant::now();
-        let result = tokio::select! {
-            biased;
-            result = suspend_call(self.parts, self.actor, token.0) => result,
-            () = self.keep_marked_until_wanted(token) => {
-                Err(SuspendError::Unknown("no answer yet, and a request waits".into()))
-            }
-        };
-        result.map(|()| started.elapsed()).map_err(Kept::from)
+        self.call_and_keep_marked(token).await.map_err(Kept::from)
     }
 
-    /// Writes the commit again whenever the store has lost it. Returns once the call has had its
-    /// time, and a request waits for it.
-    async fn keep_marked_until_wanted(&self, token: Token) {
+    /// Makes the suspend call, and writes the commit again whenever the store has lost it. Gives up
+    /// once the call has had its time, and a request waits for it.
+    async fn call_and_keep_marked(&self, token: Token) -> Result<Duration, SuspendError> {
         let started = Instant::now();
+        let mut call = pin!(async {
+            suspend_call(self.parts, self.actor, token.0).await.map(|()| started.elapsed())
+        });
         let change = Change::StillStopping { owner: self.guard.owner().to_owned(), token };
         loop {
-            sleep(POLL / 2).await;
-            let reading = self.parts.records.change(self.actor, &change).await;
+            if let Ok(result) = timeout(POLL / 2, &mut call).await {
+                return result;
+            }
+            let mut write = pin!(self.parts.records.change(self.actor, &change));
+            let reading = tokio::select! {
+                biased;
+                reading = &mut write => reading,
+                result = &mut call => {
+                    // A write that was left on its way could land after the record's removal.
+                    let _ = write.await;
+                    return result;
+                }
+            };
             if started.elapsed() >= CALL_PATIENCE
                 && reading.is_ok_and(|reading| reading.has_followers)
             {
-                return;
+                return Err(SuspendError::Unknown("no answer yet, and a request waits".into()));
             }
         }
     }

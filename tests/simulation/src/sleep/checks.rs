@@ -58,12 +58,19 @@ fn may_be_unfenced(history: &History, used: &Use, stop: &Stop) -> bool {
     };
     let cuts: Vec<_> = history.faults.iter().filter(is_cut).collect();
     let is_long_cut = |last: &&Fault| {
-        // Cuts that overlap are one cut to the replica.
+        // A replica that has given up tries only briefly for a while, so close cuts are one to it.
         let is_same_replica =
             |other: &&&Fault| other.life.zip(last.life).is_none_or(|(one, own)| one == own);
         let began =
             cuts.iter().rev().filter(is_same_replica).fold(*last.span.start(), |began, other| {
-                if other.span.contains(&began) { *other.span.start() } else { began }
+                let is_close =
+                    (*other.span.start()..=other.span.end() + STORE_PATIENCE).contains(&began);
+                let was_long = other.span.start() + STORE_PATIENCE <= *other.span.end();
+                if other.span.contains(&began) || (is_close && was_long) {
+                    *other.span.start()
+                } else {
+                    began
+                }
             });
         (began + STORE_PATIENCE..=last.span.end() + TRAVEL).contains(&sent)
     };
@@ -96,6 +103,7 @@ fn is_within_the_window(history: &History, stop: &Stop) -> Verdict {
     let was_killed =
         |end| history.any_fault(&(end..=end), |kind, _| kind == FaultKind::WorkerKilled);
     let uses = history.uses.iter().filter(|used| used.actor == stop.actor && !used.is_passive);
+    let uses = uses.filter(|used| !may_be_unfenced(history, used, stop));
     let ends = uses.map(|used| *used.span.end()).filter(|end| *end <= began && !was_killed(*end));
     let last_use = ends.fold(started, Time::max);
     let is_unheard =
