@@ -80,7 +80,7 @@ pub enum WakeOn {
     /// Any request wakes it. The default.
     #[default]
     Request,
-    /// Only a page load or a submitted form wakes it.
+    /// Only a page load or a submitted form wakes the actor.
     Navigation,
 }
 

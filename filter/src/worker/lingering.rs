@@ -21,7 +21,7 @@ const CHECK_INTERVAL: Millis = 10;
 /// The open requests whose bodies are large, or have no stated length.
 #[derive(Default)]
 pub(super) struct Uploads {
-    /// For an upload whose answer is being delayed, the value is when that delay ends.
+    /// This map has each open upload, with the time when the delay of its answer ends, if it has one.
     streams: BTreeMap<StreamId, Option<Millis>>,
     pub checks: Timers,
 }

@@ -8,7 +8,7 @@ use rouse_simulation::{
 use tokio::time::sleep;
 
 const SEEDS: u64 = 400;
-/// In this run, a suspend returns just as its holder writes the commit again.
+/// This seed makes a suspend call return just as the lease's holder writes its commit again.
 const RARE_SEED: u64 = 11535;
 
 #[test]

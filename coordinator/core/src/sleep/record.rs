@@ -179,7 +179,7 @@ impl Record {
 pub struct Sighting {
     pub promise: Millis,
     pub idle: Option<Idle>,
-    /// For how long after the store's loss a stop from before it may still be going on.
+    /// A stop that began before the store lost its data may go on for this long after the loss.
     pub longest_stop: Millis,
 }
 

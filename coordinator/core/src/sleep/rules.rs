@@ -20,7 +20,7 @@ pub struct Circumstances<'a> {
     pub now: Millis,
     /// The owner of the actor's lease.
     pub owner: Option<&'a str>,
-    /// For how long the store is known to have lost nothing.
+    /// The store is known to have lost no data for this long.
     pub intact_for: Millis,
 }
 

@@ -36,7 +36,7 @@ use crate::output::without_colours;
 const PATIENCE: Duration = Duration::from_secs(10);
 /// A stop takes as long as it is told to.
 const LONGEST_CALL: Duration = Duration::from_secs(2 * 86_400);
-/// As the time of a stop, this has Docker wait for as long as the container takes.
+/// This stop timeout makes Docker wait for the container to exit, and never kill it.
 const NEVER_KILL: i32 = -1;
 const OUTPUT_LINES: usize = 30;
 const LONGEST_LINE: usize = 2000;
