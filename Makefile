@@ -1,48 +1,63 @@
 # On a machine with no Rust, the toolchain that is installed for wasm32 builds everything.
 export PATH := $(PATH):$(CURDIR)/.tools/rust/bin
 export CARGO_TARGET_DIR := $(CURDIR)/target
+# Cargo and the scripts choose their own number of jobs, whatever `make -j` is given.
+unexport MAKEFLAGS MFLAGS
 
-TOOL := scripts/install-tool
 BIN := .tools/bin
 PYTHON_TOOLS := .tools/example-programs/bin
 WASM_OUT := target/filter/wasm32-unknown-unknown/wasm
 TEST_TOOL := cargo run --locked --profile harness --package rouse-tests --bin
 TOUR := dist/rouse-demo tour --rouse dist/rouse --valkey $(BIN)/valkey-server --envoy $(or $(ENVOY_BIN),$(BIN)/envoy)
 RELEASED_COMMIT := 4ad1670
-TESTS := cargo test --locked --workspace --exclude rouse-partition-tests
-ALSO_ON_OWN_CONFIG := holding:: coordinator_faults:: backend_faults:: stale_routes:: sleep:: sleep_faults:: monitoring::
-SAME_ON_EITHER_HOST := cli:: commands:: doctor:: envoy_versions:: examples:: operators:: pasted_settings:: status:: store_faults:: \
-  substrate_wire:: unfit_stores::
-E2E_TOOLS := node prometheus firefox geckodriver redis-6 redis-7 envoy-oldest envoy-oldest-native example-programs curl nginx psql ssh
-IN_DOCKER := env RUST_TEST_THREADS=1 RUST_TEST_NOCAPTURE=1 cargo test --locked --package rouse-partition-tests --test
+TESTS := cargo test --locked --workspace
+# Most end-to-end tests wait on timers, so more of them run at once than there are cores.
+export RUST_TEST_THREADS ?= $(shell echo $$((2 * $$(getconf _NPROCESSORS_ONLN))))
+# These tests go through something that each of the filter's hosts does in its own way, such as
+# holding a body, calling a coordinator or running a timer. A name matches any test that contains it.
+HOST_DEPENDENT := clients_apart:: coordinator_faults:: holding:: late_replies:: limits:: listed:: meshes:: monitoring:: own_envoy:: \
+  passive_streams:: ports:: protocols:: quiet_connections:: refusals:: requests:: sandboxes:: shapes:: slow_clients:: stale_routes:: warm_routes:: \
+  a_stall_of_envoy a_stream_of_any_kind a_tunnel_ an_actor_restored asks_before_it_uploads cached_requests_keep held_client_sent \
+  one_command_serves page_load_gets refused_connection request_ids_reach the_access_log
+NATIVE_TESTS := FILTER=native $(TESTS) --test e2e -- $(HOST_DEPENDENT)
+E2E_TOOLS := helm node prometheus firefox geckodriver redis-6 redis-7 envoy-oldest envoy-oldest-native example-programs curl nginx psql ssh ttyd llama-server
+IN_DOCKER := env RUST_TEST_THREADS=1 RUST_TEST_NOCAPTURE=1 $(TESTS) --test
 IN_CLUSTER := scripts/test-in-docker Kubernetes scripts/test-in-cluster
 PREFIX ?= $(HOME)/.local
 
 .PHONY: build filter panicking-filter tools demo package install check lint simulate chaos bench bench-kubernetes clean
 .PHONY: test test-code test-native test-demo test-install test-manifests test-partition test-compose test-containers test-kubernetes test-upgrade
-.NOTPARALLEL:
+.PHONY: generate test-programs test-wasm
+
+# `tool-NAME` installs that tool into .tools/bin, unless it is there already.
+tool-%:
+	@scripts/install-tool $*
 
 build: filter
-	EMBEDDED_FILTER=$(CURDIR)/dist/rouse_filter.wasm cargo build --locked --release --package rouse --package rouse-demo
+	EMBEDDED_FILTERS=$(CURDIR)/dist cargo build --locked --release --package rouse --package rouse-demo
 	@# A new file each time, so that a binary that is running is left alone.
 	install -m 755 target/release/rouse target/release/rouse-demo dist/
 
-filter:
-	@$(TOOL) wasm-cargo
+filter: tool-wasm-cargo
 	@mkdir -p dist
 	$(BIN)/wasm-cargo build --locked --profile wasm --package rouse-filter
-	cargo run --locked --quiet --package rouse-trim -- $(WASM_OUT)/rouse_filter.wasm dist/rouse_filter.wasm
+	cargo run --locked --quiet --package rouse-trim -- $(WASM_OUT)/rouse_filter.wasm dist
 ifeq ($(shell uname),Linux)
 	cargo build --locked --profile native --package rouse-filter --features native
 	install -m 644 target/native/librouse_filter.so dist/
 endif
 
-# A native module that panics when a request asks it to, for the test of that path.
+# A native module that panics when a request asks it to, for the test of that path. It is built
+# together with that test, so that it shares the dependencies that the tests have compiled.
 panicking-filter:
-	cargo build --locked --package rouse-filter --features panic-on-request
+	cargo build --locked --workspace --lib --test e2e --features rouse-filter/panic-on-request
 
-tools:
-	@$(TOOL) wasm-cargo envoy valkey-server
+# Writes the files that are committed and that the binary prints.
+generate: build
+	dist/rouse check --schema >docs/rouse.schema.json
+	scripts/own-config >envoy/own-config.yaml
+
+tools: tool-wasm-cargo tool-envoy tool-valkey-server
 
 demo: tools build
 	@$(TOUR) $(if $(filter-out 0,$(ONCE)),--once)
@@ -53,17 +68,21 @@ package: build
 install: build
 	@scripts/install "$(DESTDIR)$(PREFIX)"
 
-test: test-code test-native test-upgrade test-demo test-manifests test-install test-partition test-containers
+test: test-code test-containers test-partition test-install test-wasm test-manifests test-demo
 
-test-code: tools build panicking-filter
-	@$(TOOL) wasm-bindgen-test-runner $(E2E_TOOLS)
-	$(BIN)/wasm-cargo test --locked --package rouse-filter
+# Every test is compiled before any runs, so that none has to wait for cargo's lock.
+test-programs:
+	$(TESTS) --no-run --lib --bins --test '*'
+
+test-code: tools build test-programs panicking-filter $(E2E_TOOLS:%=tool-%)
 	$(TESTS)
-	OWN_CONFIG=1 $(TESTS) --test e2e -- $(ALSO_ON_OWN_CONFIG)
+	$(NATIVE_TESTS)
 
-test-native: tools build panicking-filter
-	@$(TOOL) $(E2E_TOOLS)
-	FILTER=native $(TESTS) --test e2e -- $(addprefix --skip ,$(SAME_ON_EITHER_HOST))
+test-wasm: tool-wasm-cargo tool-node
+	nice $(BIN)/wasm-cargo test --locked --package rouse-filter
+
+test-native: tools build panicking-filter $(E2E_TOOLS:%=tool-%)
+	$(NATIVE_TESTS)
 
 test-upgrade: export RELEASE := $(CURDIR)/.tools/release-$(RELEASED_COMMIT)
 test-upgrade: tools build
@@ -73,42 +92,38 @@ test-upgrade: tools build
 test-demo: tools build
 	$(TOUR) --once
 
-test-manifests: tools build
-	@$(TOOL) kustomize helm kubernetes-validate
+test-manifests: tools build tool-kustomize tool-helm tool-kubernetes-validate
 	scripts/test-manifests
 
-test-install: tools package
+test-install: tools package tool-skopeo
+	scripts/test-filter-image
 	scripts/test-install
 
-test-partition: tools build
+test-partition: tools build test-programs
 	@scripts/test-in-docker partition $(IN_DOCKER) partition
 
-test-compose: tools build
-	@$(TOOL) docker-compose
+test-compose: tools build test-programs tool-docker-compose
 	@scripts/test-in-docker compose $(IN_DOCKER) compose
 
-test-containers: tools build
-	@$(TOOL) docker-compose example-programs
+test-containers: tools build test-programs tool-docker-compose tool-example-programs
 	@scripts/test-in-docker container $(TESTS) --test containers
 
-# The cluster has no way out, so cargo fetches and builds first.
-test-kubernetes: tools build
-	@$(TOOL) kubectl helm example-programs
-	$(TESTS) --test kubernetes --no-run
+test-kubernetes: tools build test-programs tool-kubectl tool-helm tool-example-programs tool-nginx tool-psql
 	@$(IN_CLUSTER) $(TESTS) --test kubernetes -- $(ARGS)
 
 check: lint
 	$(TESTS) --lib
 
-lint:
-	@$(TOOL) wasm-cargo shellcheck selene biome example-programs
+lint: tool-wasm-cargo tool-shellcheck tool-selene tool-biome tool-example-programs
 	cargo fmt --all --check
-	cargo clippy --locked --workspace --all-targets --test upgrade --test containers --test kubernetes --features rouse-filter/native -- -D warnings
+	cargo clippy --locked --workspace --all-targets --features rouse-filter/native -- -D warnings
+	@# The suites that need Docker or a cluster are no part of `--all-targets`.
+	cargo clippy --locked --workspace --test '*' --features rouse-filter/native -- -D warnings
 	$(BIN)/wasm-cargo clippy --locked --package rouse-filter --package rouse-empty-filter --all-targets -- -D warnings
 	$(BIN)/shellcheck $$(grep -rlE '^#!.*sh$$' .ci scripts deploy examples tests)
-	cd scripts/selene && ../../$(BIN)/selene ../../coordinator/src/valkey/*.lua
+	cd scripts/selene && ../../$(BIN)/selene ../../coordinator/valkey/src/*.lua
 	cd scripts/selene && ../../$(BIN)/selene --config bench.toml ../../tests/src/bin/bench/hosts.lua
-	$(BIN)/biome lint --error-on-warnings coordinator/src/server/page.js filter/src/waiting.js
+	$(BIN)/biome lint --error-on-warnings coordinator/src/server/page.js filter/src/waiting.js scripts/run-wasm-tests.mjs
 	$(PYTHON_TOOLS)/ruff check --no-cache examples tests/fixtures
 	$(PYTHON_TOOLS)/ruff format --no-cache --check examples tests/fixtures
 	$(PYTHON_TOOLS)/mypy --strict --explicit-package-bases --cache-dir target/mypy examples
@@ -119,15 +134,13 @@ simulate:
 chaos: tools build
 	$(TEST_TOOL) chaos -- $(ARGS)
 
-bench: tools build
-	@$(TOOL) wrk example-programs
+bench: tools build tool-wrk tool-helm tool-example-programs
 	$(BIN)/wasm-cargo build --locked --profile wasm --package rouse-empty-filter
 	scripts/test-in-docker benchmark $(TEST_TOOL) bench -- $(ARGS)
 
-bench-kubernetes: tools build
-	@$(TOOL) kubectl helm example-programs
+bench-kubernetes: tools build tool-kubectl tool-helm tool-example-programs tool-nginx tool-psql
 	cargo build --locked --profile harness --package rouse-tests --bin bench
-	@$(IN_CLUSTER) target/harness/bench kubernetes
+	@$(IN_CLUSTER) target/harness/bench $(or $(ARGS),kubernetes kubernetes-calls)
 
 clean:
 	rm -rf dist target

@@ -1,3 +1,6 @@
+//! Generates the Rust code and the reflection descriptors for `rouse.v1`. It uses `protox`, so the
+//! build needs no `protoc`. The gRPC client and server are generated only with the `grpc` feature.
+
 use std::{env, error::Error, fs, path::PathBuf};
 
 use prost::Message;
@@ -13,7 +16,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .btree_map(".")
         .build_client(grpc)
         .build_server(grpc)
-        // So that a server written for an earlier release still compiles when a call is added.
+        // The stand-in servers of the tests and the benchmark implement only some of the calls.
         .generate_default_stubs(true)
         .compile_fds(descriptors)?;
     Ok(())

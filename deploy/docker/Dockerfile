@@ -24,7 +24,7 @@ ENTRYPOINT ["rouse-demo"]
 FROM base AS rouse
 COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
 COPY --from=build /src/dist/rouse /usr/local/bin/
-COPY --from=build /src/dist/rouse_filter.wasm /src/dist/librouse_filter.so /usr/local/share/rouse/
+COPY --from=build /src/dist/rouse_filter.wasm /src/dist/rouse_filter_tunnels.wasm /src/dist/librouse_filter.so /usr/local/share/rouse/
 ENTRYPOINT ["rouse"]
 
 FROM rouse AS all-in-one

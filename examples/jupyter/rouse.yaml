@@ -11,4 +11,8 @@ actors:
     ready: http
     # A forgotten tab does not wake it, and a running cell keeps it awake.
     wake_on: navigation
+    # The lab wants its token with the question, so this is a command and not `busy: http:/PATH`.
     busy: ../../kernels-busy {port}
+    # A hidden tab lets the lab be paused with its kernels, and running a cell wakes it.
+    sleep: pause
+    quiet_connections: sleep

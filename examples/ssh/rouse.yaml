@@ -9,3 +9,7 @@ actors:
         -o StrictModes=no -o PidFile=none -o PerSourcePenalties=no
     hosts: []
     tcp: 127.0.0.1:2222
+    # A silent session lets the server be paused, and the next keystroke wakes it. A client's
+    # ServerAliveInterval counts as use, since Rouse cannot tell its messages from keystrokes.
+    sleep: pause
+    quiet_connections: sleep

@@ -1,148 +1,295 @@
-//! Which actors are in use, kept until a coordinator has stored that.
+//! This module keeps what a worker has to tell the coordinators about each actor: that the actor is
+//! in use, or that the worker has released its routes to it. Each fact is kept until a coordinator
+//! has stored it.
+//!
+//! `worker::reporting` feeds this table and sends its batches. The simulation runs this same file.
 
-use rouse_proto::ActorId;
+use rouse_proto::{
+    ActorId, Backoff,
+    timing::{Millis, QUIET, RELEASE_REMEMBERED_FOR, REPORT_PERIOD, millis},
+};
 
-use crate::{Millis, tables::HashMap};
+use crate::tables::HashMap;
 
-pub const REPORT_PERIOD: Millis = 500;
-const FIRST_RETRY: Millis = 25;
-/// Below the largest message that a coordinator takes.
-const BATCH_BYTES: usize = 12_000;
-/// Use that no coordinator has stored by then is dropped, so that the table has a bound.
-const MOST_ROUNDS_UNHEARD: u64 = 3_600_000 / REPORT_PERIOD;
+const RETRIES: Backoff = Backoff::between_millis(25, REPORT_PERIOD);
+/// A batch is full at this size, which is well below the largest message that a coordinator takes.
+const BATCH_BYTES: usize = 11_500;
+/// A release takes at most this many bytes of a message, besides the actor's id.
+const RELEASE_BYTES: usize = 18;
+/// A fact that no coordinator has stored after this long is dropped, so that the table has a bound.
+const LONGEST_UNHEARD: Millis = 3_600_000;
 
+/// The table of the actors that this worker uses or has routes to.
 #[derive(Default)]
 pub struct Activity {
-    actors: HashMap<ActorId, Use>,
-    /// How often it has reported. Uses are dated by this, which spares each a look at the clock.
+    actors: HashMap<ActorId, ActorUse>,
+    /// Each actor's `first_good_call` from its last release, and when that may be forgotten.
+    past_releases: HashMap<ActorId, (Millis, Millis)>,
+    /// The number of times that reports have been made. Uses are dated by this count, which spares
+    /// a look at the clock.
     round: u64,
     next_report: Millis,
+    /// The number of reports in a row that were lost, which sets the backoff.
     failures: u32,
 }
 
+/// What the worker has open to one actor, and what it has yet to report about that.
 #[derive(Default)]
-struct Use {
-    /// Requests that have been sent on and have not ended.
+struct ActorUse {
+    /// The number of requests that have been sent on and have not ended.
     sent: u32,
-    /// Each replay stands in for one of those, which is not open while the replay is held.
+    /// The number of open replays. Each stands in for a sent request, which does not count as open
+    /// while its replay is held.
     replays: u32,
+    /// The time when this entry was made.
     first: Millis,
-    /// The first round that covers its last use, until that has been stored.
+    /// The first round that covers the last use. It is `None` once a coordinator has stored that
+    /// use.
     unheard: Option<u64>,
+    /// Whether Rouse manages the actor's sleep, as the route of its last request said.
     is_managed: bool,
+    /// The recallable routes that no coordinator has yet heard are released.
+    held_routes: Option<HeldRoutes>,
+    /// A route from a call that was sent before this time has been released, and must not be used.
+    first_good_call: Millis,
+    /// No route is released before this time, because a quiet tunnel has lately had data.
+    talks_until: Millis,
 }
 
-impl Use {
+/// A summary of the recallable routes that the worker has to one actor.
+#[derive(Clone, Copy, Default)]
+struct HeldRoutes {
+    /// The time when the newest call that brought one of the routes was sent.
+    newest_call: Millis,
+    /// The time when the last of the routes leaves the cache.
+    cached_until: Millis,
+}
+
+impl ActorUse {
     fn is_open(&self) -> bool {
         self.sent > self.replays
     }
 
-    fn has_streams(&self) -> bool {
-        self.sent + self.replays > 0
+    fn is_needed(&self) -> bool {
+        self.sent + self.replays > 0 || self.held_routes.is_some()
     }
 }
 
+/// The content of one report.
+#[derive(Default)]
 pub struct Batch {
+    /// The actors that have been in use.
     pub actors: Vec<ActorId>,
+    /// The actors whose routes are released, each with the time of the newest call that the release
+    /// covers.
+    pub released: Vec<(ActorId, Millis)>,
     round: u64,
+    bytes: usize,
 }
 
-/// One stream's part in its actor's use. Give it to `Activity::end`.
-pub struct Presence {
+/// One stream's part in its actor's use. The owner must give it to [`Activity::end`] when the
+/// stream ends.
+pub struct OpenStream {
     actor: ActorId,
     is_sent: bool,
     is_replay: bool,
 }
 
+/// What is known of the route that a request is about to be sent on.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct RouteOrigin {
+    /// The time when the call that brought the route was sent.
+    pub called: Millis,
+    /// Whether Rouse puts the actor to sleep, and so has to hear of its use.
+    pub is_managed: bool,
+}
+
 impl Activity {
-    /// For a replay that has just arrived.
-    pub fn begin_replay(&mut self, actor: &ActorId, now: Millis) -> Presence {
+    /// Notes a replay that has just arrived at the internal listener.
+    pub fn begin_replay(&mut self, actor: &ActorId, now: Millis) -> OpenStream {
         self.enter(actor, now).replays += 1;
-        Presence { actor: actor.clone(), is_sent: false, is_replay: true }
+        OpenStream { actor: actor.clone(), is_sent: false, is_replay: true }
     }
 
+    /// Notes a request that is about to be sent on. Returns `None` if its route has been released,
+    /// in which case the request has to ask for another.
     pub fn send(
         &mut self,
         actor: &ActorId,
         is_replay: bool,
-        is_managed: bool,
+        route: RouteOrigin,
         now: Millis,
-    ) -> Presence {
+    ) -> Option<OpenStream> {
         let unheard = Some(self.round + 1);
         let entry = match self.actors.get_mut(actor) {
+            Some(entry) if route.called < entry.first_good_call => return None,
             Some(entry) => entry,
-            None => self.enter(actor, now),
+            None => (!self.is_released(actor, route.called)).then(|| self.enter(actor, now))?,
         };
-        (entry.sent, entry.unheard, entry.is_managed) = (entry.sent + 1, unheard, is_managed);
-        Presence { actor: actor.clone(), is_sent: true, is_replay }
+        (entry.sent, entry.unheard, entry.is_managed) = (entry.sent + 1, unheard, route.is_managed);
+        Some(OpenStream { actor: actor.clone(), is_sent: true, is_replay })
     }
 
-    pub fn end(&mut self, presence: &Presence) {
-        let Some(entry) = self.actors.get_mut(&presence.actor) else { return };
+    /// Notes a request that has no route from a coordinator. It fails open, or had passed before its
+    /// destination became an actor, or stands for the actor's open tunnels.
+    #[cold]
+    pub fn send_unrouted(&mut self, actor: &ActorId, now: Millis) -> OpenStream {
+        let unheard = Some(self.round + 1);
+        let entry = self.enter(actor, now);
+        (entry.sent, entry.unheard) = (entry.sent + 1, unheard);
+        OpenStream { actor: actor.clone(), is_sent: true, is_replay: false }
+    }
+
+    /// Notes that data has passed through a tunnel that does not count as open. That is a use, and it
+    /// holds off a requested sleep for as long as it would hold off a commit.
+    pub fn note_data(&mut self, actor: &ActorId, now: Millis) {
+        let unheard = Some(self.round + 1);
+        let entry = self.enter(actor, now);
+        (entry.unheard, entry.is_managed, entry.talks_until) = (unheard, true, now + QUIET);
+        // A coordinator that has heard of a use waits for a release, whether or not it gave a route.
+        let newest_call = entry.first_good_call.saturating_sub(1);
+        entry.held_routes.get_or_insert(HeldRoutes { newest_call, cached_until: now });
+    }
+
+    /// Notes that a stream has ended.
+    pub fn end(&mut self, stream: &OpenStream) {
+        let Some(entry) = self.actors.get_mut(&stream.actor) else { return };
         if entry.is_open() {
             entry.unheard = Some(self.round + 1);
         }
-        entry.sent = entry.sent.saturating_sub(presence.is_sent.into());
-        entry.replays = entry.replays.saturating_sub(presence.is_replay.into());
-        if !entry.is_managed && !entry.has_streams() {
-            self.actors.remove(&presence.actor);
+        entry.sent = entry.sent.saturating_sub(stream.is_sent.into());
+        entry.replays = entry.replays.saturating_sub(stream.is_replay.into());
+        if !entry.is_managed && !entry.is_needed() {
+            self.actors.remove(&stream.actor);
         }
     }
 
+    /// Returns whether a route from a call that was sent at this time has been released already.
+    pub fn is_released(&self, actor: &ActorId, called: Millis) -> bool {
+        self.past_releases.get(actor).is_some_and(|(first_good_call, _)| called < *first_good_call)
+    }
+
+    /// Notes a recallable route, which is released once it has left the cache and nothing is open.
+    #[cold]
+    pub fn hold_route(
+        &mut self,
+        actor: &ActorId,
+        called: Millis,
+        cached_until: Millis,
+        now: Millis,
+    ) {
+        let held = self.enter(actor, now).held_routes.get_or_insert_default();
+        held.newest_call = held.newest_call.max(called);
+        held.cached_until = held.cached_until.max(cached_until).max(now);
+    }
+
+    /// Gives up the actor's routes at a coordinator's request, with any that are still on their
+    /// way. Returns whether the caller has to remove the actor's routes from its cache.
+    #[cold]
+    pub fn recall(&mut self, actor: &ActorId, newest_call: Millis, now: Millis) -> bool {
+        let entry = self.enter(actor, now);
+        let held = entry.held_routes.get_or_insert_default();
+        let is_news =
+            held.cached_until > now || entry.first_good_call <= newest_call.max(held.newest_call);
+        *held = HeldRoutes { newest_call: held.newest_call.max(newest_call), cached_until: now };
+        entry.first_good_call = entry.first_good_call.max(held.newest_call + 1);
+        let (first_good_call, can_answer) = (entry.first_good_call, is_news && !entry.is_open());
+        self.past_releases.insert(actor.clone(), (first_good_call, now + RELEASE_REMEMBERED_FOR));
+        if can_answer {
+            self.next_report = now;
+        }
+        is_news
+    }
+
+    /// Returns when `reports` next has work, if it has any.
     pub fn next_report(&self) -> Option<Millis> {
         (!self.actors.is_empty()).then_some(self.next_report)
     }
 
-    /// The batches to send now, if any are due.
+    /// Returns the reports to send now, if any are due. While a recallable route is held there is
+    /// at least one, even if it is empty, because the reply to a report is what brings a recall.
     pub fn reports(&mut self, now: Millis) -> Vec<Batch> {
         if now < self.next_report {
             return Vec::new();
         }
         (self.round, self.next_report) = (self.round + 1, now + REPORT_PERIOD);
-        let (round, mut batches, mut room) = (self.round, Vec::new(), 0);
+        let (round, mut full, mut holds_routes) = (self.round, Vec::new(), false);
+        let mut batch = Batch { round, ..Batch::default() };
+        self.past_releases.retain(|_, (_, remembered_until)| now < *remembered_until);
         self.actors.retain(|actor, entry| {
             if entry.is_open() {
                 entry.unheard = Some(round);
             }
-            // Sleep may be turned on while a stream is open.
+            // An unmanaged actor's long stream is reported too, since sleep may be turned on while
+            // the stream is open.
             let is_long = entry.is_open() && now >= entry.first + REPORT_PERIOD;
             if is_long || (entry.is_managed && entry.unheard.is_some()) {
-                let bytes = actor.as_str().len() + 2;
-                if room < bytes {
-                    batches.push(Batch { actors: Vec::new(), round });
-                    room = BATCH_BYTES;
+                batch.actors.push(actor.clone());
+                batch.bytes += actor.as_str().len() + 2;
+                // A refused replay ends its outer request after a release, and that use needs a
+                // release too.
+                if let Some(newest_call) = entry.first_good_call.checked_sub(1) {
+                    entry.held_routes.get_or_insert(HeldRoutes { newest_call, cached_until: now });
                 }
-                room -= bytes;
-                batches.last_mut().into_iter().for_each(|batch| batch.actors.push(actor.clone()));
             }
-            entry.has_streams()
-                || entry.unheard.is_some_and(|since| round < since + MOST_ROUNDS_UNHEARD)
+            holds_routes |= entry.held_routes.is_some();
+            let is_over = |held: &HeldRoutes| now >= held.cached_until.max(entry.talks_until);
+            if let Some(held) = entry.held_routes.filter(|held| is_over(held) && !entry.is_open()) {
+                entry.first_good_call = entry.first_good_call.max(held.newest_call + 1);
+                self.past_releases
+                    .insert(actor.clone(), (entry.first_good_call, now + RELEASE_REMEMBERED_FOR));
+                batch.released.push((actor.clone(), held.newest_call));
+                batch.bytes += actor.as_str().len() + RELEASE_BYTES;
+                entry.held_routes.take_if(|_| now >= held.cached_until + LONGEST_UNHEARD);
+            }
+            if batch.bytes > BATCH_BYTES {
+                full.push(std::mem::replace(&mut batch, Batch { round, ..Batch::default() }));
+            }
+            entry.is_needed()
+                || entry
+                    .unheard
+                    .is_some_and(|since| round < since + LONGEST_UNHEARD / REPORT_PERIOD)
         });
-        batches
+        full.extend((batch.bytes > 0 || holds_routes).then_some(batch));
+        full
     }
 
+    /// Notes that a coordinator has stored a report.
     pub fn note_stored(&mut self, batch: &Batch) {
         self.failures = 0;
-        for actor in &batch.actors {
+        for (actor, covered) in &batch.released {
+            let Some(entry) = self.actors.get_mut(actor) else { continue };
+            entry.held_routes.take_if(|held| held.newest_call <= *covered);
+        }
+        for actor in batch.all_actors() {
             let Some(entry) = self.actors.get_mut(actor) else { continue };
             entry.unheard.take_if(|round| *round <= batch.round);
-            if entry.unheard.is_none() && !entry.has_streams() {
+            if entry.unheard.is_none() && !entry.is_needed() {
                 self.actors.remove(actor);
             }
         }
     }
 
-    /// The next try soon goes to another replica.
+    /// Notes that a report was not stored. The next try comes soon, and may reach another replica.
     pub fn note_lost(&mut self, batch: &Batch, now: Millis) {
         let is_managed = |actor| self.actors.get(actor).is_some_and(|entry| entry.is_managed);
         if batch.actors.iter().any(is_managed) {
-            self.next_report = self.next_report.min(now + (FIRST_RETRY << self.failures.min(5)));
+            self.next_report = self.next_report.min(now + millis(RETRIES.pause(self.failures)));
             self.failures = self.failures.saturating_add(1);
         }
     }
 
+    /// Returns the actor's entry, and makes one if there is none.
     #[cold]
-    fn enter(&mut self, actor: &ActorId, now: Millis) -> &mut Use {
-        self.actors.entry(actor.clone()).or_insert(Use { first: now, ..Use::default() })
+    fn enter(&mut self, actor: &ActorId, now: Millis) -> &mut ActorUse {
+        let first_good_call = self.past_releases.get(actor).map_or(0, |(first, _)| *first);
+        let new = ActorUse { first: now, first_good_call, ..ActorUse::default() };
+        self.actors.entry(actor.clone()).or_insert(new)
+    }
+}
+
+impl Batch {
+    fn all_actors(&self) -> impl Iterator<Item = &ActorId> {
+        self.actors.iter().chain(self.released.iter().map(|(actor, _)| actor))
     }
 }

@@ -1,63 +1,93 @@
-//! Whether a request may wake its actor, and how long it may wait.
+//! This module makes the admission decision: whether Rouse serves a request, whether the request
+//! may wake its actor, and how long it may wait.
+//!
+//! `worker::admitting` calls it with the request's headers, its route's metadata and the
+//! directory's answer. The result is the [`ActorRequest`] that the rest of the filter works on.
 
-use rouse_proto::{ActorId, Reason, v1::Mode};
+use rouse_proto::{
+    ActorId, Reason,
+    filter_config::{FilterConfig, Unmatched},
+    v1::Mode,
+};
 
 use crate::{
     Millis,
-    config::{Config, Unmatched},
-    directory::Entry,
+    directory::ResolvedActor,
     headers::RequestHead,
     hold,
     host::Pairs,
-    naming::{Label, Naming},
+    local_reply::ReplyForm,
+    naming::{ActorNaming, RawName},
     passive,
-    refusal::Form,
-    request::Request,
+    replay_header::ReplayHeader,
+    request::ActorRequest,
     route_metadata::RouteMetadata,
-    ticket::Ticket,
 };
 
-/// Gateways may be chained, and an actor may call itself with the headers that it got.
+/// A request may come back to a gateway from the same actor this many times before it counts as a
+/// loop. Some returns are legitimate: gateways may be chained, and an actor may call itself with
+/// the headers that it got.
 const MOST_RETURNS: u8 = 3;
-/// Two seconds, and the time by which a coordinator answers early.
+/// A page load gets the waiting page after a hold of this length, which is two seconds plus the
+/// time by which a coordinator answers early.
 const WAITING_PAGE_AFTER: Millis = 2080;
 
+/// What the filter decides to do with a request that has just arrived.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Admission {
-    /// Not Rouse's request.
+    /// The request is not for Rouse, and goes on along its Envoy route.
     Pass,
+    /// The request is refused at once for this reason.
     Refuse(Reason),
-    Serve(Request),
+    /// The request is sent to its actor, after a wait if need be.
+    Serve(ActorRequest),
 }
 
-/// A request that has just come from a client. `precedent` has to know of all that it goes by.
-pub struct Arrival<'a, P> {
-    pub config: &'a Config,
+/// A request that has just come from a client, with what its admission depends on. If admission
+/// comes to depend on anything more, `admission_cache::is_cacheable` has to test that too.
+pub struct ArrivingRequest<'a, P> {
+    /// The configuration of the filter that got the request.
+    pub config: &'a FilterConfig,
+    /// The settings of the Envoy route that the request matched.
     pub route: &'a RouteMetadata,
+    /// The headers that the filter always reads.
     pub head: &'a RequestHead<'a>,
+    /// All of the request's headers, since a passive rule may name any of them.
     pub headers: &'a P,
+    /// The time when the request arrived, from which its deadline counts.
     pub time: Millis,
 }
 
-impl<'a, P: Pairs> Arrival<'a, P> {
-    pub fn name(&self) -> Result<Naming<'a>, Reason> {
-        match &self.route.actor {
-            Some(actor) => Ok(Naming::of(actor.clone().into(), self.head.path)),
-            None => Label::find(self.config, self.head)?.read(self.config),
+impl<'a, P: Pairs> ArrivingRequest<'a, P> {
+    /// Works out which actor the route's metadata or the filter's configuration names. The
+    /// directory may still name another.
+    pub fn name(&self) -> Result<ActorNaming<'a>, Reason> {
+        match self.head.destination.or(self.route.actor.as_ref()) {
+            Some(actor) => Ok(ActorNaming::of(actor.clone().into(), self.head.path)),
+            None => RawName::find(self.config, self.head)?.read(self.config),
         }
     }
 
-    pub fn admit(&self, naming: &Naming, entry: &Entry) -> Admission {
+    /// Decides on the request. `entry` is the directory's answer, or, if the directory is off, the
+    /// actor from `naming` with no settings of its own.
+    pub fn admit(&self, naming: &ActorNaming, entry: &ResolvedActor) -> Admission {
         match (&entry.actor, self.config.unmatched) {
+            _ if entry.settings.is_denied => Admission::Refuse(Reason::ActorDenied),
             (Some(actor), _) => {
                 self.request(actor, naming, entry).map_or_else(Admission::Refuse, Admission::Serve)
             }
+            (None, _) if self.head.destination.is_some() => Admission::Pass,
             (None, Unmatched::Pass) => Admission::Pass,
             (None, Unmatched::Refuse) => Admission::Refuse(Reason::InvalidActor),
         }
     }
 
-    fn request(&self, actor: &ActorId, naming: &Naming, entry: &Entry) -> Result<Request, Reason> {
+    fn request(
+        &self,
+        actor: &ActorId,
+        naming: &ActorNaming,
+        entry: &ResolvedActor,
+    ) -> Result<ActorRequest, Reason> {
         let Self { config, route, head, time, .. } = *self;
         if config.actor_host_headers.values().any(|pattern| pattern.host(actor).is_none()) {
             return Err(Reason::InvalidActor);
@@ -65,24 +95,30 @@ impl<'a, P: Pairs> Arrival<'a, P> {
         if has_too_many_headers(config, head) {
             return Err(Reason::HeadersTooLarge);
         }
-        let ticket = head.ticket.and_then(Ticket::parse);
-        let returns = ticket.map_or(0, |ticket| ticket.returns_to(actor));
+        let replay_header = head.replay_header.and_then(ReplayHeader::parse);
+        let returns = replay_header.map_or(0, |replay_header| replay_header.returns_to(actor));
         if returns > MOST_RETURNS {
             return Err(Reason::LoopDetected);
         }
 
         let asked = span(head.hold, hold::parse_number)?;
         let grpc_timeout = span(head.grpc_timeout, hold::parse_grpc_timeout)?;
-        let most = entry.hold.filter(|_| config.fit_max_hold).unwrap_or(0).max(config.max_hold);
+        let own_hold = entry.settings.hold_ms;
+        let most = own_hold.filter(|_| config.fit_max_hold).unwrap_or(0).max(config.max_hold.0);
         let most = most.min(route.max_hold.unwrap_or(most));
-        let hold = asked.or(route.hold).or(entry.hold).unwrap_or(config.hold()).min(most);
+        let hold = asked.or(route.hold).or(own_hold).unwrap_or(config.hold()).min(most);
 
-        let form = form(config, head, entry.waiting_page);
+        let form = form(config, head, entry.settings.waiting_page);
         let rule = passive::first_match(&entry.passive, head.method, naming.path, self.headers);
-        let may_wake =
-            || !entry.wakes_only_on_navigation || form == Form::Poll || head.is_navigation();
-        let is_ordinary =
-            route.wake.unwrap_or_else(|| rule.is_none() && !is_no_wake_path(config, naming.path));
+        let may_wake = || {
+            !entry.settings.wakes_only_on_navigation
+                || form == ReplyForm::Poll
+                || head.is_navigation()
+        };
+        let is_ordinary = !head.is_probe
+            && route
+                .wake
+                .unwrap_or_else(|| rule.is_none() && !is_no_wake_path(config, naming.path));
         let mode = match hold {
             _ if !is_ordinary => Mode::NoWake,
             _ if route.wake.is_none() && !may_wake() => Mode::IfAwake,
@@ -91,18 +127,25 @@ impl<'a, P: Pairs> Arrival<'a, P> {
         };
         let (form, wait) = match (form, hold) {
             (_, 0) => (form, hold::LOOKUP_ONLY),
-            (Form::Page, WAITING_PAGE_AFTER..) if mode == Mode::Wait => {
-                (Form::WaitingPage, WAITING_PAGE_AFTER)
+            (ReplyForm::Page, WAITING_PAGE_AFTER..) if mode == Mode::Wait => {
+                (ReplyForm::WaitingPage, WAITING_PAGE_AFTER)
             }
             _ => (form, hold),
         };
-        // The directory may have given the host to another actor.
+        // The directory may have given the host to another actor, and then the port that the host
+        // pattern found does not apply.
         let named_port =
-            naming.port.as_ref().filter(|_| naming.question.actor.as_ref() == Some(actor));
-        let can_be_replayed = form != Form::Poll && can_be_replayed(head, config.buffer_bytes());
-        Ok(Request {
+            naming.port.as_ref().filter(|_| naming.query.actor.as_ref() == Some(actor));
+        let can_be_replayed =
+            form != ReplyForm::Poll && can_be_replayed(head, config.buffer_bytes());
+        Ok(ActorRequest {
             actor: actor.clone(),
-            port: route.port.as_ref().or(named_port).cloned(),
+            port: route
+                .port
+                .as_ref()
+                .or(named_port)
+                .cloned()
+                .or_else(|| entry.settings.port.parse().ok()),
             mode,
             arrived: time,
             deadline: time + wait.min(grpc_timeout.unwrap_or(Millis::MAX)),
@@ -117,53 +160,63 @@ impl<'a, P: Pairs> Arrival<'a, P> {
             waited: false,
             returns,
             client: None,
+            caller: naming.query.call.map(|call| call.caller),
         })
     }
 }
 
-/// `waiting_page` is the actor's own setting.
-pub fn form(config: &Config, head: &RequestHead, waiting_page: Option<bool>) -> Form {
+/// Returns the form of reply that a request's client expects. `waiting_page` is the actor's own
+/// setting, which wins over the filter's.
+pub fn form(config: &FilterConfig, head: &RequestHead, waiting_page: Option<bool>) -> ReplyForm {
     match waiting_page.unwrap_or(config.waiting_page) {
-        _ if head.is_grpc => Form::Grpc,
-        true if head.is_poll => Form::Poll,
-        true if head.is_page_load() => Form::Page,
-        _ => Form::Json,
+        _ if head.is_grpc => ReplyForm::Grpc,
+        true if head.is_poll => ReplyForm::Poll,
+        true if head.is_page_load() => ReplyForm::Page,
+        _ => ReplyForm::Json,
     }
 }
 
-/// For the internal listener.
+/// Admits a replay at the internal listener, from the replay header that the outer filter wrote. A
+/// request without a valid header is refused with `stale_route`.
 pub fn readmit(head: &RequestHead, now: Millis) -> Admission {
-    let Some(ticket) = head.ticket.and_then(Ticket::parse) else {
+    let Some(replay_header) = head.replay_header.and_then(ReplayHeader::parse) else {
         return Admission::Refuse(Reason::StaleRoute);
     };
-    Admission::Serve(Request {
+    Admission::Serve(ActorRequest {
         body_bytes: body_bytes(head),
         is_tunnel: head.is_tunnel(),
-        ..ticket.into_replay(now)
+        ..replay_header.into_replay(now)
     })
 }
 
-pub fn is_no_wake_path(config: &Config, path: &[u8]) -> bool {
+/// Returns whether the path starts with one of `no_wake_paths`. The prefix `/` also matches the
+/// empty path that a path pattern may leave.
+pub fn is_no_wake_path(config: &FilterConfig, path: &[u8]) -> bool {
     config.no_wake_paths.iter().any(|prefix| path.starts_with(prefix.as_bytes()) || prefix == "/")
 }
 
-pub fn has_too_many_headers(config: &Config, head: &RequestHead) -> bool {
+/// Returns whether the request's headers are over the configured limit on their size or number.
+pub fn has_too_many_headers(config: &FilterConfig, head: &RequestHead) -> bool {
     let is_over = |limit: Option<usize>, figure| limit.is_some_and(|limit| figure > limit);
     is_over(config.max_header_bytes, head.bytes) || is_over(config.max_headers, head.count)
 }
 
+/// Returns the size of the request's body, or `None` if it has a body of no stated length.
 pub fn body_bytes(head: &RequestHead) -> Option<u64> {
     head.content_length.or((!head.has_body).then_some(0))
 }
 
+/// Returns whether Envoy's router could send the request a second time, given the size of its
+/// replay buffer.
 pub fn can_be_replayed(head: &RequestHead, buffer_bytes: u64) -> bool {
     // A gRPC call never states its length, and its first message is nearly always small.
     let fits = body_bytes(head).map_or(head.is_grpc, |bytes| bytes <= buffer_bytes);
-    // The replay hop is HTTP/2, where every upgrade becomes a GET. And Envoy retries nothing once
+    // The replay hop is HTTP/2, where every upgrade becomes a GET. Envoy also retries nothing once
     // it has passed on a 100 Continue.
     fits && (head.method == b"GET" || !head.is_upgrade) && !head.expects_continue
 }
 
+/// Parses an optional header that holds a span of time. A malformed value is `invalid_deadline`.
 fn span(
     value: Option<&[u8]>,
     parse: fn(&[u8]) -> Option<Millis>,

@@ -1,7 +1,12 @@
-//! What coordinators have said about the hosts in use. Every answer carries the version of all the
-//! settings, so one answer confirms the others.
+//! This module caches the answers of the directory, the part of the coordinator that knows which
+//! actor a host names and what that actor's settings are. `worker::resolving` makes the `Resolve`
+//! calls that fill the cache.
+//!
+//! Every answer carries the version of all the settings, so one new answer confirms the others.
+//! An answer about an intercepted call is the exception. It also rests on who has the caller's
+//! address, so it is renewed by itself, and is never used once it is stale.
 
-use std::sync::Arc;
+use std::{net::IpAddr, sync::Arc};
 
 use rouse_proto::{
     ActorId,
@@ -10,109 +15,185 @@ use rouse_proto::{
 
 use crate::{
     Millis,
-    passive::Rule,
+    passive::PassiveMatcher,
     tables::{self, LruCache},
 };
 
 const MOST_ENTRIES: usize = 20_000;
-/// While requests come, the version is checked this often, beside them.
+/// While requests come, the version is checked this often, in the background.
 const CHECK_INTERVAL: Millis = 400;
-/// With no answer for longer, a request waits for one.
+/// Cached answers are stale once no answer has confirmed them for this long.
 const TRUSTED_FOR: Millis = 1000;
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Question {
-    /// `None` if something else named the actor.
+/// What the filter asks the directory about a request. It is also the key of the cached answer.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct ResolveQuery {
+    /// The request's normalized host, or `None` if the actor is already settled by something else,
+    /// such as a header or the filter's `hosts`.
     pub host: Option<String>,
-    /// What the filter's own configuration makes of the request.
+    /// The actor that the filter's own configuration names, if it names one.
     pub actor: Option<ActorId>,
+    /// The intercepted call that the request is, in which case the other fields are empty.
+    pub call: Option<InterceptedCall>,
 }
 
-impl Question {
+impl ResolveQuery {
+    /// Returns the query as the message of a `Resolve` call.
     pub fn message(&self) -> ResolveRequest {
-        let actor = self.actor.as_ref().map(ActorId::to_string).unwrap_or_default();
-        ResolveRequest { host: self.host.clone(), actor }
-    }
-}
-
-/// An actor, and its own settings.
-#[derive(Debug, Default, PartialEq, Eq)]
-pub struct Entry {
-    pub actor: Option<ActorId>,
-    pub hold: Option<Millis>,
-    pub waiting_page: Option<bool>,
-    pub wakes_only_on_navigation: bool,
-    pub passive: Vec<Rule>,
-}
-
-impl From<ResolveResponse> for Entry {
-    fn from(answer: ResolveResponse) -> Self {
-        Self {
-            actor: answer.actor.parse().ok(),
-            hold: answer.hold_ms,
-            waiting_page: answer.waiting_page,
-            wakes_only_on_navigation: answer.wakes_only_on_navigation,
-            passive: answer.passive.into_iter().map(Rule::from).collect(),
+        ResolveRequest {
+            host: self.host.clone(),
+            actor: self.actor.as_ref().map(ActorId::to_string).unwrap_or_default(),
+            intercept_port: self.call.map_or(0, |call| call.port.into()),
+            caller: self.call.map(|call| call.caller.to_string()).unwrap_or_default(),
         }
     }
 }
 
+/// A call that a pod has made to a Service, and that Kubernetes has sent to this gateway.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct InterceptedCall {
+    /// The gateway's own port, which stands for one port of one Service.
+    pub port: u16,
+    /// The address at the other end of the connection.
+    pub caller: IpAddr,
+}
+
+impl InterceptedCall {
+    /// Parses `PORT IP`, which is how a listener describes the call.
+    pub fn parse(text: &[u8]) -> Option<Self> {
+        let (port, caller) = str::from_utf8(text).ok()?.split_once(' ')?;
+        Some(Self {
+            port: port.parse().ok()?,
+            caller: caller.parse::<IpAddr>().ok()?.to_canonical(),
+        })
+    }
+}
+
+/// The actor that a coordinator has named for a query, and that actor's own settings.
+#[derive(Debug, Default, PartialEq)]
+pub struct ResolvedActor {
+    /// The actor, or `None` if the request names none.
+    pub actor: Option<ActorId>,
+    /// The actor's `passive` rules, made ready for matching.
+    pub passive: Vec<PassiveMatcher>,
+    /// The rest of the answer, from which every other setting is read.
+    pub settings: ResolveResponse,
+}
+
+impl From<ResolveResponse> for ResolvedActor {
+    fn from(mut settings: ResolveResponse) -> Self {
+        let passive =
+            std::mem::take(&mut settings.passive).into_iter().map(PassiveMatcher::from).collect();
+        Self { actor: settings.actor.parse().ok(), passive, settings }
+    }
+}
+
+/// What the cache has for a query.
 #[derive(Debug)]
-pub enum Knowledge {
-    None,
-    /// Ask first, and use this if no answer comes soon.
-    Doubtful(Arc<Entry>),
-    Good {
-        entry: Arc<Entry>,
+pub enum DirectoryLookup {
+    /// No answer is cached, so the request has to wait for one.
+    Miss,
+    /// The answer may be out of date. The caller asks first, and uses this answer only if no new
+    /// one comes soon.
+    Stale(Arc<ResolvedActor>),
+    /// The answer may be used at once, because it is current or no coordinator is answering.
+    Fresh {
+        /// The cached answer.
+        entry: Arc<ResolvedActor>,
+        /// Whether the caller should repeat the query in the background, to check the version.
         wants_check: bool,
     },
 }
 
-pub struct Directory {
-    entries: LruCache<Question, (u64, Arc<Entry>)>,
+/// The answer about one intercepted call.
+struct CallAnswer {
+    entry: Arc<ResolvedActor>,
+    /// The time when the query was sent.
+    asked: Millis,
+    next_check: Millis,
+}
+
+/// The directory's answers to recent queries, and how recently their version was confirmed.
+pub struct DirectoryCache {
+    /// Each query's answer, with the version that the answer carried.
+    entries: LruCache<ResolveQuery, (u64, Arc<ResolvedActor>)>,
+    calls: LruCache<InterceptedCall, CallAnswer>,
     version: u64,
-    /// When the latest question that has been answered was sent.
+    /// The time when the latest query that has been answered was sent.
     confirmed: Millis,
     next_check: Millis,
-    /// A question has gone unanswered since then, so no request should wait for another.
+    /// Whether a query has gone unanswered since `confirmed`. While this is set, old answers are
+    /// used with no wait.
     is_unreachable: bool,
 }
 
-impl Default for Directory {
+impl Default for DirectoryCache {
     fn default() -> Self {
-        let entries = tables::unbounded();
-        Self { entries, version: 0, confirmed: 0, next_check: 0, is_unreachable: false }
+        let (entries, calls) = (tables::unbounded(), tables::unbounded());
+        Self { entries, calls, version: 0, confirmed: 0, next_check: 0, is_unreachable: false }
     }
 }
 
-impl Directory {
-    pub fn find(&mut self, question: &Question, now: Millis) -> Knowledge {
-        let Some((version, entry)) = self.entries.get(question) else { return Knowledge::None };
+impl DirectoryCache {
+    /// Looks a query up. At most one caller in each `CHECK_INTERVAL` is asked to check the version.
+    pub fn find(&mut self, query: &ResolveQuery, now: Millis) -> DirectoryLookup {
+        if let Some(call) = &query.call {
+            return self.find_call(call, now);
+        }
+        let Some((version, entry)) = self.entries.get(query) else { return DirectoryLookup::Miss };
         let is_current = *version == self.version && now < self.confirmed + TRUSTED_FOR;
         if !is_current && !self.is_unreachable {
-            return Knowledge::Doubtful(entry.clone());
+            return DirectoryLookup::Stale(entry.clone());
         }
         let wants_check = now >= self.next_check;
         if wants_check {
             self.next_check = now + CHECK_INTERVAL;
         }
-        Knowledge::Good { entry: entry.clone(), wants_check }
+        DirectoryLookup::Fresh { entry: entry.clone(), wants_check }
     }
 
-    /// Whether `find` would give that same entry, and want nothing done.
-    pub fn confirms(&mut self, question: &Question, entry: &Arc<Entry>, now: Millis) -> bool {
-        now < self.next_check
-            && matches!(self.find(question, now), Knowledge::Good { entry: found, .. } if Arc::ptr_eq(&found, entry))
+    fn find_call(&mut self, call: &InterceptedCall, now: Millis) -> DirectoryLookup {
+        let answer = self.calls.get_mut(call).filter(|answer| now < answer.asked + TRUSTED_FOR);
+        let Some(answer) = answer else { return DirectoryLookup::Miss };
+        let wants_check = now >= answer.next_check;
+        if wants_check {
+            answer.next_check = now + CHECK_INTERVAL;
+        }
+        DirectoryLookup::Fresh { entry: answer.entry.clone(), wants_check }
     }
 
-    /// `None` if that is no answer.
+    /// Returns whether [`Self::find`] would give this same entry as fresh, and ask for no check.
+    pub fn confirms(
+        &mut self,
+        query: &ResolveQuery,
+        entry: &Arc<ResolvedActor>,
+        now: Millis,
+    ) -> bool {
+        let next_check = match &query.call {
+            Some(call) => self.calls.peek(call).map_or(0, |answer| answer.next_check),
+            None => self.next_check,
+        };
+        now < next_check
+            && matches!(self.find(query, now), DirectoryLookup::Fresh { entry: found, .. } if Arc::ptr_eq(&found, entry))
+    }
+
+    /// Makes every cached answer stale, because a coordinator has shown that one is out of date.
+    pub fn distrust(&mut self) {
+        (self.version, self.is_unreachable) = (0, false);
+    }
+
+    /// Stores the answer to a query that was sent at the time `asked`, and returns the new entry.
+    /// An answer with version 0 stands for a failed call, and gives `None`.
     pub fn learn(
         &mut self,
-        question: &Question,
+        query: &ResolveQuery,
         answer: ResolveResponse,
         asked: Millis,
-    ) -> Option<Arc<Entry>> {
+    ) -> Option<Arc<ResolvedActor>> {
         let version = answer.version;
+        if let Some(call) = query.call {
+            return (version > 0).then(|| self.learn_call(call, answer, asked));
+        }
         if version == 0 {
             self.is_unreachable |= asked >= self.confirmed;
             return None;
@@ -122,15 +203,34 @@ impl Directory {
             (self.version, self.confirmed) = (version, asked);
             self.next_check = self.next_check.max(asked + CHECK_INTERVAL);
         }
-        let entry = Arc::new(Entry::from(answer));
-        self.entries.put(question.clone(), (version, entry.clone()));
-        // So that invented hosts push each other out, and not the real ones.
+        let entry = Arc::new(ResolvedActor::from(answer));
+        self.entries.put(query.clone(), (version, entry.clone()));
+        // An answer that names no actor is put first in line for eviction, so that made-up hosts
+        // push each other out, and not the real ones.
         if self.entries.len() > MOST_ENTRIES {
             self.entries.pop_lru();
         }
         if entry.actor.is_none() {
-            self.entries.demote(question);
+            self.entries.demote(query);
         }
         Some(entry)
+    }
+
+    fn learn_call(
+        &mut self,
+        call: InterceptedCall,
+        answer: ResolveResponse,
+        asked: Millis,
+    ) -> Arc<ResolvedActor> {
+        let entry = Arc::new(ResolvedActor::from(answer));
+        if self.calls.peek(&call).is_none_or(|last| last.asked <= asked) {
+            let next_check = asked + CHECK_INTERVAL;
+            self.calls.put(call, CallAnswer { entry: entry.clone(), asked, next_check });
+        }
+        let is_stale = |(_, oldest): (_, &CallAnswer)| oldest.asked + TRUSTED_FOR < asked;
+        if self.calls.len() > MOST_ENTRIES || self.calls.peek_lru().is_some_and(is_stale) {
+            self.calls.pop_lru();
+        }
+        entry
     }
 }

@@ -1,19 +1,14 @@
-//! The ways in which a span of time is written.
+//! This module reads and writes the spans of time that headers carry: a hold in milliseconds, and a
+//! `grpc-timeout`. Admission parses them, and the worker writes `grpc-timeout` again with the time
+//! held deducted.
 
 use crate::Millis;
 
-/// How long a request with a hold of 0 waits for the lookup.
+/// A request with a hold of 0 still waits this long for its actor to be looked up.
 pub const LOOKUP_ONLY: Millis = 1000;
 
-const DAY: Millis = 86_400_000;
-
-/// `250ms`, `2s`, `5m`, up to a day.
-pub fn parse_duration(text: &str) -> Option<Millis> {
-    let millis = humantime::parse_duration(text).ok()?.as_millis();
-    Millis::try_from(millis).ok().filter(|millis| *millis <= DAY)
-}
-
-/// Digits only. A number too large to hold saturates, since it is capped anyway.
+/// Parses a decimal number, and returns `None` unless it is all digits. A number that is too large
+/// for a `u64` saturates, since a hold is capped anyway.
 pub fn parse_number(digits: &[u8]) -> Option<u64> {
     if digits.is_empty() || !digits.iter().all(u8::is_ascii_digit) {
         return None;
@@ -23,12 +18,14 @@ pub fn parse_number(digits: &[u8]) -> Option<u64> {
     Some(digits.iter().fold(0, push))
 }
 
-/// Rounded down, so that a hold never outlasts it.
+/// Parses a `grpc-timeout`, and returns `None` if it is malformed. The time is rounded down to
+/// milliseconds, so that a hold never outlasts it.
 pub fn parse_grpc_timeout(value: &[u8]) -> Option<Millis> {
     rouse_proto::parse_grpc_timeout(value)?.as_millis().try_into().ok()
 }
 
-/// In the finest unit that fits eight digits. Never 0, which some servers read as no limit.
+/// Formats a `grpc-timeout` in the finest unit, from milliseconds up, that fits in eight digits.
+/// The result is never 0, which some servers read as no limit.
 pub fn format_grpc_timeout(timeout: Millis) -> String {
     const MOST: u64 = 99_999_999;
     let (per_unit, unit) = [(1, 'm'), (1000, 'S'), (60_000, 'M')]

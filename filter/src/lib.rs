@@ -1,9 +1,15 @@
-//! The Envoy filter. `worker` does everything through the `Host` trait, `wasm` and `native` are that
-//! trait in Envoy, and every other module is a decision made from plain data.
+//! The Envoy filter, which names each request's actor, holds the request while a coordinator wakes
+//! that actor, and then sends it to the actor's address.
 //!
-//! A cached request's cost follows the amount of code that it touches, since Envoy alone fills the
-//! processor's caches. `#[cold]` and `#[inline(never)]` keep that path short and in one piece.
+//! Start reading at [`worker`], which handles Envoy's callbacks and reaches Envoy only through the
+//! [`host::Host`] trait. The `wasm` and `native` modules implement that trait for Envoy's two ways
+//! of loading a filter. Every other module makes its decisions from plain data.
+//!
+//! The cost of a request with a cached route follows the amount of code that it touches, since
+//! Envoy alone fills the processor's caches. `#[cold]` and `#[inline(never)]` keep that path short
+//! and in one piece.
 
+#![warn(missing_docs)]
 // A panic strands every request that is paused on its worker.
 #![cfg_attr(
     not(test),
@@ -11,27 +17,33 @@
 )]
 
 pub mod activity;
+pub mod admission_cache;
 pub mod admit;
 pub mod budget;
 pub mod cache;
-pub mod config;
 pub mod cors;
+pub mod destination;
 pub mod directory;
+pub mod doubted;
+pub mod frames;
 pub mod headers;
 pub mod hold;
 pub mod host;
+pub mod local_reply;
 pub mod lookalikes;
 pub mod naming;
 pub mod obstacles;
 pub mod page;
 pub mod passive;
 pub mod path;
-pub mod precedent;
-pub mod refusal;
+pub mod probe_series;
+pub mod replay_header;
 pub mod request;
 pub mod route_metadata;
+pub mod sample;
+pub mod spread;
 pub mod tables;
-pub mod ticket;
+pub mod tunnels;
 pub mod wait;
 pub mod wire;
 pub mod worker;
@@ -43,5 +55,4 @@ mod tests;
 #[cfg(all(target_arch = "wasm32", not(test)))]
 mod wasm;
 
-/// A time on the monotonic clock, or a span of it.
-pub type Millis = u64;
+pub use rouse_proto::timing::Millis;

@@ -1,11 +1,11 @@
-//! Header names that a server would mistake for one of the gateway's own.
+//! This module finds lookalikes, which are header names that a server would mistake for one of the
+//! gateway's own. The worker removes them from a request before it goes on.
 //!
-//! CGI, WSGI and their heirs turn each `-` in a name into `_`, and some do so to all punctuation.
-//! To them `X_Real_IP` is `X-Real-IP`, which Envoy, comparing names as they are, has let through.
+//! CGI, WSGI and their successors turn each `-` in a name into `_`, and some do so to all
+//! punctuation. Such a server reads `X_Real_IP` as `X-Real-IP`. Envoy compares names as they are,
+//! and so lets the first through where it would remove the second.
 
-use rouse_proto::FORWARDING_HEADERS;
-
-use crate::config::Config;
+use rouse_proto::{FORWARDING_HEADERS, filter_config::FilterConfig};
 
 const OWN_PREFIXES: [&str; 4] = ["x-rouse-", "x-envoy-", "x-forwarded-", "x-ate-"];
 const OWN_NAMES: [&str; 4] =
@@ -17,7 +17,7 @@ pub fn has_odd_punctuation(name: &[u8]) -> bool {
 }
 
 /// Returns whether a server could read `name` as a different header that the gateway vouches for.
-pub fn is_lookalike(name: &str, config: &Config) -> bool {
+pub fn is_lookalike(name: &str, config: &FilterConfig) -> bool {
     let read_as = with_hyphens(name);
     let configured = || {
         let written = config.actor_id_headers.iter().chain(config.actor_host_headers.keys());

@@ -1,5 +1,8 @@
-//! What a browser is shown. Nothing from a request gets in but its actor's id, which has only
-//! letters, digits, hyphens and a slash.
+//! This module renders the HTML that a browser is shown: the waiting page, and the page for a
+//! refusal. [`crate::local_reply`] wraps them in responses.
+//!
+//! Nothing is escaped here. The only part of a request that gets into a page is its actor's id,
+//! which has only letters, digits, hyphens and a slash.
 
 use rouse_proto::{ActorId, Reason};
 
@@ -8,7 +11,8 @@ use crate::Millis;
 const TEMPLATE: &str = include_str!("page.html");
 const SCRIPT: &str = include_str!("waiting.js");
 
-/// `own` is the actor's own page, or empty.
+/// Returns the waiting page, with the script that reloads it once the actor is ready. `own` is the
+/// HTML of the actor's own page, or empty for Rouse's.
 pub fn waiting(actor: &ActorId, held: Millis, own: &str) -> String {
     let page = if own.is_empty() {
         let status = "This page will load by itself once it is ready.";
@@ -22,6 +26,7 @@ pub fn waiting(actor: &ActorId, held: Millis, own: &str) -> String {
     )
 }
 
+/// Returns the page that explains a refusal, which names the actor if that is known.
 pub fn refusal(reason: Reason, actor: Option<&ActorId>) -> String {
     let actor = actor.map_or("This address", ActorId::as_str);
     let title = match reason {

@@ -1,26 +1,29 @@
-//! Rules for requests that neither wake an actor nor keep it awake.
+//! This module matches requests against an actor's passive rules. A passive request, such as a
+//! health check, neither wakes its actor nor keeps it awake. The rules come from the directory, and
+//! admission applies them.
 
 use std::cell::LazyCell;
 
 use rouse_proto::v1::PassiveRule;
 
-use crate::{host::Pairs, path::Path};
+use crate::{host::Pairs, path::NormalizedPath};
 
+/// A passive rule with its paths normalized, ready for matching.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Rule {
+pub struct PassiveMatcher {
     method: Option<String>,
-    path: Option<Path>,
-    prefix: Option<Path>,
+    path: Option<NormalizedPath>,
+    prefix: Option<NormalizedPath>,
     header: Option<String>,
     contains: String,
-    /// The status of the answer while the actor sleeps.
+    /// The HTTP status to answer with while the actor sleeps, or `None` for the usual refusal.
     pub asleep: Option<u16>,
 }
 
-impl From<PassiveRule> for Rule {
+impl From<PassiveRule> for PassiveMatcher {
     fn from(rule: PassiveRule) -> Self {
         let given = |text: String| (!text.is_empty()).then_some(text);
-        let path = |text| given(text).map(|text| Path::normalized(text.as_bytes()));
+        let path = |text| given(text).map(|text| NormalizedPath::normalized(text.as_bytes()));
         Self {
             method: given(rule.method),
             path: path(rule.path),
@@ -32,14 +35,16 @@ impl From<PassiveRule> for Rule {
     }
 }
 
+/// Returns the first rule whose conditions the request meets. The path is normalized only if a rule
+/// needs it.
 #[inline(never)]
 pub fn first_match<'a>(
-    rules: &'a [Rule],
+    rules: &'a [PassiveMatcher],
     method: &[u8],
     path: &[u8],
     headers: &impl Pairs,
-) -> Option<&'a Rule> {
-    let path = LazyCell::new(|| Path::normalized(path));
+) -> Option<&'a PassiveMatcher> {
+    let path = LazyCell::new(|| NormalizedPath::normalized(path));
     rules.iter().find(|rule| {
         let has_header = |wanted: &String| {
             let mut all = headers.pairs();
@@ -52,7 +57,7 @@ pub fn first_match<'a>(
     })
 }
 
-/// In any case.
+/// Returns whether a header's value contains the text, ignoring ASCII case.
 pub fn contains(value: &[u8], text: &str) -> bool {
     text.is_empty()
         || value.windows(text.len()).any(|part| part.eq_ignore_ascii_case(text.as_bytes()))

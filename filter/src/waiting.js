@@ -1,4 +1,5 @@
-// Waits at the gateway, which answers these requests itself, and then loads the address again.
+// This script runs in the waiting page. It polls the page's own address with `x-rouse-wait`, which
+// the gateway holds and answers by itself, and reloads the page once the actor is ready.
 (async (actor, heldMs) => {
   const began = Date.now() - heldMs;
   const show = (id, text) => {
@@ -12,7 +13,8 @@
     try {
       const reply = await fetch(location.href, { headers, cache: "no-store", redirect: "manual" });
       const reason = reply.headers.get("x-rouse-reason");
-      // A proxy in front may answer for a gateway that is restarting.
+      // A 502 or above with no reason does not mean that the actor is ready, since a proxy in front
+      // may answer for a gateway that is restarting.
       if (!reason && reply.status < 502) return location.reload();
       show("status", (await reply.json()).title);
       if (reply.status !== 503 && reply.status !== 504) {

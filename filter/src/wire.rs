@@ -1,12 +1,16 @@
-//! The byte formats of Envoy's Wasm host.
+//! This module has the byte formats of Envoy's Wasm host: header maps, the names of gRPC services,
+//! and filter state. They are kept apart from the `wasm` module so that they can be tested on any
+//! target. Both builds read their configuration through [`parse_config`].
 
 use prost::Message;
+use rouse_proto::filter_config::{CoordinatorClusters, FilterConfig};
 
 use crate::host::Pairs;
 
-/// Among a response's flags.
+/// The bit in Envoy's response flags that marks a failure to connect upstream.
 pub const CONNECT_FAILURE_FLAG: u8 = 0x20;
 
+/// A header map or metadata in the format that [`pairs`] reads.
 pub struct Serialized(pub Vec<u8>);
 
 impl Pairs for Serialized {
@@ -15,8 +19,8 @@ impl Pairs for Serialized {
     }
 }
 
-/// The entries of a serialized map: a count, the sizes, then NUL-terminated keys and values.
-/// It ends early at anything malformed.
+/// Returns the entries of a serialized map, which is a count, then the sizes, then NUL-terminated
+/// keys and values. The iterator ends early at anything malformed.
 pub fn pairs(bytes: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
     let (sizes, mut data) = bytes
         .split_first_chunk::<4>()
@@ -47,8 +51,12 @@ struct EnvoyGrpc {
     authority: String,
 }
 
-/// Envoy tries to parse a bare cluster name as this message, and aborts on some names that
-/// parse by accident. The SDK wants a `&str`, so each length has to fit in seven bits.
+/// Encodes a cluster and an authority as Envoy's `GrpcService` message. The error is for users, and
+/// names the cluster by its key in the configuration, `cluster_key`.
+///
+/// A bare cluster name is not safe to pass: Envoy tries to parse it as this message, and aborts on
+/// some names that parse by accident. The SDK wants a `&str`, so each length has to fit in seven
+/// bits.
 pub fn grpc_service(cluster_key: &str, cluster: &str, authority: &str) -> Result<String, String> {
     let (cluster_name, authority) = (cluster.to_owned(), authority.to_owned());
     for (key, value) in [(cluster_key, &cluster_name), ("authority", &authority)] {
@@ -70,12 +78,13 @@ struct SetFilterState {
     value: String,
 }
 
-/// The argument of Envoy's `set_envoy_filter_state`, for the life of the filter chain.
+/// Encodes the argument of Envoy's `set_envoy_filter_state`, for state that lasts as long as the
+/// filter chain.
 pub fn filter_state(path: &str, value: String) -> Vec<u8> {
     SetFilterState { path: path.to_owned(), value }.encode_to_vec()
 }
 
-/// The inverse of [`pairs`].
+/// Serializes names and values in the format that [`pairs`] reads.
 pub fn serialize_pairs(pairs: &[(impl AsRef<[u8]>, impl AsRef<[u8]>)]) -> Vec<u8> {
     let texts = pairs.iter().flat_map(|(key, value)| [key.as_ref(), value.as_ref()]);
     let mut bytes = (pairs.len() as u32).to_le_bytes().to_vec();
@@ -85,4 +94,17 @@ pub fn serialize_pairs(pairs: &[(impl AsRef<[u8]>, impl AsRef<[u8]>)]) -> Vec<u8
         bytes.push(0);
     }
     bytes
+}
+
+/// Reads the filter's configuration, and checks that Envoy can be told the names of its clusters.
+pub fn parse_config(json: &[u8]) -> Result<FilterConfig, String> {
+    let config = FilterConfig::parse(json)?;
+    grpc_services(&config.coordinator).map(|_| config)
+}
+
+/// Returns the cluster and its fallback, as Envoy's Wasm host wants them named.
+pub fn grpc_services(clusters: &CoordinatorClusters) -> Result<(String, Option<String>), String> {
+    let service = |key, name| grpc_service(key, name, clusters.authority());
+    let fallback = clusters.fallback_cluster.as_ref().map(|name| service("fallback_cluster", name));
+    Ok((service("cluster", &clusters.cluster)?, fallback.transpose()?))
 }

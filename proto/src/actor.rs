@@ -1,9 +1,12 @@
+//! This module defines the id by which the filter, the coordinator and the backends all name an
+//! actor. An id is checked when it is parsed, so code that has one need not check it again.
+
 use std::{fmt, str::FromStr, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-/// `space/name` or `name`, in lower case. Each part is a DNS label, so an id is safe in a
-/// Valkey key, a header and a log line.
+/// An actor's id, which is `space/name` or `name` in lower case. Each part is a DNS label, so an id
+/// is safe in a Valkey key, a header and a log line. A clone shares the text.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct ActorId(Arc<str>);
@@ -12,9 +15,11 @@ pub struct ActorId(Arc<str>);
 #[error(
     "an actor id is `space/name` or `name`; each part has 1 to 63 letters, digits or inner hyphens"
 )]
+/// The error for text that does not name an actor. Its message gives the syntax of an id.
 pub struct InvalidActor;
 
 impl ActorId {
+    /// Builds an id in lower case. Fails unless each part is a DNS label.
     pub fn from_parts(space: Option<&str>, name: &str) -> Result<Self, InvalidActor> {
         if !is_label(name) || !space.is_none_or(is_label) {
             return Err(InvalidActor);
@@ -27,19 +32,23 @@ impl ActorId {
         Ok(Self(id.into()))
     }
 
+    /// Returns the whole id, as `space/name` or `name`.
     pub fn as_str(&self) -> &str {
         &self.0
     }
 
+    /// Returns the part before the slash, or `None` if the actor is in no space.
     pub fn space(&self) -> Option<&str> {
         self.0.split_once('/').map(|(space, _)| space)
     }
 
+    /// Returns the id without its space.
     pub fn name(&self) -> &str {
         self.0.split_once('/').map_or(&self.0, |(_, name)| name)
     }
 }
 
+/// Returns whether the text is a DNS label: 1 to 63 letters, digits or inner hyphens.
 pub(crate) fn is_label(text: &str) -> bool {
     (1..=63).contains(&text.len())
         && !text.starts_with('-')

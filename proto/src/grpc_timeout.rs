@@ -1,6 +1,10 @@
+//! This module parses the `grpc-timeout` header. The filter reads it from a client's request, and
+//! the coordinator from the filter's call.
+
 use std::time::Duration;
 
-/// The `grpc-timeout` header: at most eight digits, and a unit.
+/// Parses the value of a `grpc-timeout` header, which is at most eight digits and a unit. Returns
+/// `None` if the value is malformed.
 pub fn parse_grpc_timeout(value: &[u8]) -> Option<Duration> {
     let (unit, digits) = value.split_last()?;
     if digits.len() > 8 || !digits.iter().all(u8::is_ascii_digit) {

@@ -1,11 +1,14 @@
+//! This module maps between host names and actors. The filter and the coordinator's directory both
+//! use it, so they agree on which actor a host names.
+
 use std::{fmt, net::Ipv4Addr, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
 use crate::{ActorId, Endpoint, actor::is_label};
 
-/// The DNS name in an authority: lower case, with no port and no trailing dot.
-/// `None` for an IP address and for anything that is not a name.
+/// Returns the DNS name in an authority, in lower case, with no port and no trailing dot. Returns
+/// `None` for an IP address and for anything else that is not a name.
 pub fn normalize_host(authority: &[u8]) -> Option<String> {
     let authority = str::from_utf8(authority).ok()?;
     let (host, port) = authority.split_once(':').unwrap_or((authority, ""));
@@ -18,56 +21,60 @@ pub fn normalize_host(authority: &[u8]) -> Option<String> {
     is_name.then(|| host.to_ascii_lowercase())
 }
 
-/// A host name with `{name}`, and optionally `{space}` and `{port}`, in it. A label holds at most one of
-/// them, so a host can match in only one way.
+/// A host name with the placeholder `{name}` in it, and optionally `{space}` and `{port}`. A label
+/// holds at most one placeholder, so a host can match in only one way.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct HostPattern {
     text: String,
-    labels: Vec<Label>,
+    labels: Vec<PatternLabel>,
 }
 
+/// One of the parts between the dots of a pattern.
 #[derive(Clone, Debug, PartialEq, Eq)]
-enum Label {
+enum PatternLabel {
     Fixed(String),
-    Part { part: Part, prefix: String, suffix: String },
+    Variable { placeholder: Placeholder, prefix: String, suffix: String },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Part {
+enum Placeholder {
     Name,
     Space,
     Port,
 }
 
+/// The error for text that is not a [`HostPattern`]. Its message says which rule was broken.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}; write a pattern like `{{name}}.{{space}}.example.com`")]
 pub struct InvalidPattern(&'static str);
 
 impl HostPattern {
+    /// The text of the pattern that applies when none is configured.
     pub const DEFAULT: &str = "{name}.{space}.localhost";
 
-    /// The actor that a normalized host names.
+    /// Returns the actor that a normalized host names, or `None` if the host does not match.
     pub fn actor(&self, host: &str) -> Option<ActorId> {
         self.endpoint(host).map(|endpoint| endpoint.actor)
     }
 
-    /// The same, with the port that it names.
+    /// Returns the actor and the port that a normalized host names, or `None` if the host does not
+    /// match.
     pub fn endpoint(&self, host: &str) -> Option<Endpoint> {
         let (mut name, mut space, mut port) = (None, None, None);
         let mut given = host.split('.');
         for label in &self.labels {
             let given = given.next()?;
             match label {
-                Label::Fixed(fixed) if fixed == given => {}
-                Label::Fixed(_) => return None,
-                Label::Part { part, prefix, suffix } => {
+                PatternLabel::Fixed(fixed) if fixed == given => {}
+                PatternLabel::Fixed(_) => return None,
+                PatternLabel::Variable { placeholder, prefix, suffix } => {
                     let value =
                         given.strip_prefix(prefix.as_str())?.strip_suffix(suffix.as_str())?;
-                    match part {
-                        Part::Name => name = Some(value),
-                        Part::Space => space = Some(value),
-                        Part::Port => port = Some(value),
+                    match placeholder {
+                        Placeholder::Name => name = Some(value),
+                        Placeholder::Space => space = Some(value),
+                        Placeholder::Port => port = Some(value),
                     }
                 }
             }
@@ -78,7 +85,8 @@ impl HostPattern {
         Endpoint::from_parts(space, name?, port)
     }
 
-    /// The host of an actor; `None` if the pattern needs a port, or a space that the actor lacks.
+    /// Returns the host that names an actor. Returns `None` if the pattern needs a port, or a space
+    /// that the actor lacks.
     pub fn host(&self, actor: &ActorId) -> Option<String> {
         let host = self.text.replace("{name}", actor.name());
         let host = host.replace("{space}", actor.space().unwrap_or("{space}"));
@@ -86,15 +94,19 @@ impl HostPattern {
     }
 }
 
-impl Label {
+impl PatternLabel {
     fn parse(text: &str) -> Result<Self, InvalidPattern> {
-        let found = [(Part::Name, "{name}"), (Part::Space, "{space}"), (Part::Port, "{port}")]
-            .into_iter()
-            .find_map(|(part, mark)| Some((part, text.split_once(mark)?)));
+        let found = [
+            (Placeholder::Name, "{name}"),
+            (Placeholder::Space, "{space}"),
+            (Placeholder::Port, "{port}"),
+        ]
+        .into_iter()
+        .find_map(|(placeholder, mark)| Some((placeholder, text.split_once(mark)?)));
         match found {
             None if is_label(text) => Ok(Self::Fixed(text.to_owned())),
-            Some((part, (prefix, suffix))) if is_label(&[prefix, "a", suffix].concat()) => {
-                Ok(Self::Part { part, prefix: prefix.to_owned(), suffix: suffix.to_owned() })
+            Some((placeholder, (prefix, suffix))) if is_label(&[prefix, "a", suffix].concat()) => {
+                Ok(Self::Variable { placeholder, prefix: prefix.into(), suffix: suffix.into() })
             }
             _ => Err(InvalidPattern(
                 "each part between dots must be a DNS label with at most one of {name}, {space} and {port}, and no :PORT",
@@ -114,7 +126,7 @@ impl FromStr for HostPattern {
                 "it needs {name} once, and {space} and {port} at most once",
             ));
         }
-        let labels = text.split('.').map(Label::parse).collect::<Result<_, _>>()?;
+        let labels = text.split('.').map(PatternLabel::parse).collect::<Result<_, _>>()?;
         Ok(Self { text, labels })
     }
 }

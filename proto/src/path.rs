@@ -1,3 +1,6 @@
+//! This module lets the start of a request's path name its actor. The filter matches each request
+//! against the pattern, and refuses a path whose `..` segments would lead out of that start.
+
 use std::{fmt, str::FromStr};
 
 use percent_encoding::percent_decode;
@@ -5,24 +8,28 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Endpoint, InvalidActor};
 
-/// The start of a path, with `{name}` and optionally `{space}` and `{port}` as whole segments.
+/// A pattern for the start of a path. It has the placeholder `{name}`, and optionally `{space}` and
+/// `{port}`, each as a whole segment.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct PathPattern(Vec<String>);
 
+/// The error for text that is not a [`PathPattern`]. Its message says which rule was broken.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}; write a pattern like `/sandboxes/{{space}}/{{name}}`")]
 pub struct InvalidPathPattern(&'static str);
 
 const MARKS: [&str; 3] = ["{space}", "{name}", "{port}"];
 
-/// The segment in the place of each mark.
+/// The segment that a path has in the place of each of `MARKS`, in the same order.
 type Parts<'a> = [Option<&'a [u8]>; MARKS.len()];
+/// The start of a target that matches the pattern, and the rest of the target.
 type Halves<'a> = (&'a [u8], &'a [u8]);
 
 impl PathPattern {
-    /// What a request's target names, and all that follows the pattern in it. `None` if it does
-    /// not start like the pattern.
+    /// Returns the endpoint that a request's target names, and all that follows the pattern in the
+    /// target. Returns `None` if the target does not start like the pattern, and an error if the
+    /// names are not valid or the rest climbs out of the start with `..`.
     pub fn endpoint<'a>(
         &self,
         target: &'a [u8],
@@ -33,7 +40,8 @@ impl PathPattern {
         Some(endpoint.map(|endpoint| (endpoint, rest)).ok_or(InvalidActor))
     }
 
-    /// Like `endpoint`, but it leaves the start of the target as it is, and so unchecked.
+    /// Splits a target into the start that matches the pattern and the rest. It works like
+    /// [`Self::endpoint`], but leaves the start as it is, so the names in it are not checked.
     pub fn split<'a>(&self, target: &'a [u8]) -> Option<Result<Halves<'a>, InvalidActor>> {
         let (_, rest) = self.parts(target)?;
         let halves = target.split_at(target.len() - rest.len());
@@ -58,13 +66,15 @@ impl PathPattern {
     }
 }
 
-/// As the most lenient server would read it.
+/// Returns whether `..` segments take a path above its start, as the most lenient server would read
+/// them.
 fn climbs_out(rest: &[u8]) -> bool {
     let path = rest.split(|byte| *byte == b'?').next().unwrap_or_default();
     if !path.contains(&b'%') && !path.windows(2).any(|pair| pair == b"..") {
         return false;
     }
-    // An escaped slash may or may not begin a segment, so only a plain one is counted as a step down.
+    // An escaped slash may or may not begin a segment, so only a plain slash is counted as a step
+    // down.
     let depth = path.split(|byte| *byte == b'/').try_fold(0usize, |depth, segment| {
         let decoded: Vec<u8> = percent_decode(segment).collect();
         let pieces = decoded.split(|byte| matches!(byte, b'/' | b'\\'));

@@ -1,31 +1,40 @@
+//! This module has the one table of reasons for which Rouse refuses a request, each with its name,
+//! its statuses and its text. The coordinator sends a reason by name, and the filter turns it into
+//! a response. `docs/refusals.md` describes the reasons for users.
+
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
 macro_rules! reasons {
     ($($variant:ident $name:literal $http:literal $grpc:ident $text:literal,)*) => {
-        /// Why a request was not served. Also names what a resume is waiting on.
+        /// The reason why a request was not served. A reason also names the obstacle that a resume
+        /// is waiting on.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
         pub enum Reason {
             $(#[doc = $text] #[serde(rename = $name)] $variant,)*
         }
 
         impl Reason {
+            /// Every reason, in the order of declaration, so `reason as usize` is its index.
             pub const ALL: &[Self] = &[$(Self::$variant,)*];
 
+            /// Returns the name that headers, messages and metrics use, like `actor_locked`.
             pub fn name(self) -> &'static str {
                 match self { $(Self::$variant => $name,)* }
             }
 
+            /// Returns the status with which an HTTP client is refused.
             pub fn http_status(self) -> u16 {
                 match self { $(Self::$variant => $http,)* }
             }
 
+            /// Returns the status code with which a gRPC client is refused.
             pub fn grpc_status(self) -> u8 {
                 match self { $(Self::$variant => $grpc,)* }
             }
 
-            /// A sentence that any client may see.
+            /// Returns a sentence that explains the reason, and that any client may see.
             pub fn text(self) -> &'static str {
                 match self { $(Self::$variant => $text,)* }
             }
@@ -46,7 +55,7 @@ reasons! {
     InvalidActor "invalid_actor" 404 NOT_FOUND "The request names no valid actor.",
     InvalidDeadline "invalid_deadline" 400 INVALID_ARGUMENT "The hold or grpc-timeout is malformed.",
     ActorNotFound "actor_not_found" 404 NOT_FOUND "There is no such actor.",
-    ActorDenied "actor_denied" 403 PERMISSION_DENIED "The actor may not be woken.",
+    ActorDenied "actor_denied" 403 PERMISSION_DENIED "The actor may not be woken, or may not be called from here.",
     ActorFailed "actor_failed" 502 FAILED_PRECONDITION "The actor cannot start, and a retry will not help.",
     ActorAsleep "actor_asleep" 503 UNAVAILABLE "The actor is asleep, and this route does not wake it.",
     TooManyWaiters "too_many_waiters" 503 RESOURCE_EXHAUSTED "Too many requests are already waiting.",
@@ -64,11 +73,12 @@ reasons! {
 }
 
 impl Reason {
+    /// Returns the reason that has this name, or `None` if this release knows of none.
     pub fn from_name(name: &str) -> Option<Self> {
         Self::ALL.iter().copied().find(|reason| reason.name() == name)
     }
 
-    /// The body of an HTTP refusal, as `application/problem+json`.
+    /// Returns the body of an HTTP refusal, as `application/problem+json`.
     pub fn problem_json(self) -> String {
         let (name, text, status) = (self.name(), self.text(), self.http_status());
         format!(
@@ -76,7 +86,8 @@ impl Reason {
         )
     }
 
-    /// Whether waiting may clear it. These are given at the deadline, the rest at once.
+    /// Returns whether waiting may clear the reason. A request is refused for a transient reason
+    /// only at its deadline, and for any other at once.
     pub fn is_transient(self) -> bool {
         matches!(
             self,

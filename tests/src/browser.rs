@@ -83,6 +83,15 @@ impl Browser {
             .await
     }
 
+    /// Presses the key of each character, and then Enter.
+    pub async fn type_line(&self, text: &str) {
+        let press =
+            |key: char| ["keyDown", "keyUp"].map(|kind| json!({"type": kind, "value": key}));
+        let presses: Vec<_> = text.chars().chain(['\u{e007}']).flat_map(press).collect();
+        let keyboard = json!({"type": "key", "id": "keyboard", "actions": presses});
+        self.post("/actions", json!({"actions": [keyboard]})).await;
+    }
+
     pub async fn until_shows(&self, text: &str) {
         let shows = async || {
             self.evaluate("document.body?.innerText")

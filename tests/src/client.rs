@@ -8,6 +8,7 @@ use bytes::Bytes;
 use futures_util::{SinkExt, StreamExt, future::try_join_all, stream};
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response};
 use http_body_util::BodyExt;
+use hyper::upgrade::Upgraded;
 use hyper::{
     body::Incoming,
     client::conn::{http1, http2},
@@ -191,6 +192,13 @@ impl Call {
         timeout(LONGEST_CALL, exchange).await.context("it hung")?
     }
 
+    /// Opens the WebSocket that [`Self::websocket`] has asked for, and leaves it to the caller.
+    pub async fn open_websocket(self) -> WebSocket {
+        let response = timeout(LONGEST_CALL, self.open()).await.expect("a reply").expect("a reply");
+        assert!(response.status().as_u16() < 300, "{response:?}");
+        as_websocket(hyper::upgrade::on(response).await.expect("an upgrade")).await
+    }
+
     async fn open(self) -> anyhow::Result<Response<Incoming>> {
         let Self { address, authority, mut request, http2, tls, is_websocket } = self;
         if let Some(mut sender) = http2 {
@@ -219,9 +227,14 @@ impl Call {
     }
 }
 
-async fn exchange_message(upgraded: hyper::upgrade::Upgraded) -> anyhow::Result<Bytes> {
-    let mut socket =
-        WebSocketStream::from_raw_socket(TokioIo::new(upgraded), Role::Client, None).await;
+pub type WebSocket = WebSocketStream<TokioIo<Upgraded>>;
+
+async fn as_websocket(upgraded: Upgraded) -> WebSocket {
+    WebSocketStream::from_raw_socket(TokioIo::new(upgraded), Role::Client, None).await
+}
+
+async fn exchange_message(upgraded: Upgraded) -> anyhow::Result<Bytes> {
+    let mut socket = as_websocket(upgraded).await;
     socket.send(Message::text("ping")).await?;
     Ok(socket.next().await.context("it closed")??.into_data())
 }

@@ -49,6 +49,8 @@ pub struct Tap {
     pub hides_networks: AtomicBool,
     /// Event streams stay open, and carry nothing.
     pub mutes_events: AtomicBool,
+    /// Calls to run a command in a container get 403, as from a filtering proxy.
+    pub denies_exec: AtomicBool,
     cut: Mutex<CancellationToken>,
 }
 
@@ -155,8 +157,15 @@ impl Tap {
         let (cut, (asks, answers), (replies, calls)) =
             (self.cut.lock().clone(), client.split(), daemon.split());
         let is_event_stream = AtomicBool::new(false);
+        let is_denied = CancellationToken::new();
         let note_call = |bytes: &mut [u8]| {
             self.calls.fetch_add(1, SeqCst);
+            if self.denies_exec.load(SeqCst)
+                && String::from_utf8_lossy(bytes).contains("/exec HTTP")
+            {
+                is_denied.cancel();
+                return false;
+            }
             is_event_stream.fetch_or(String::from_utf8_lossy(bytes).contains("/events?"), SeqCst);
             true
         };
@@ -167,8 +176,16 @@ impl Tap {
         tokio::select! {
             biased;
             () = cut.cancelled() => {}
+            () = is_denied.cancelled() => {}
             _ = carry(asks, calls, note_call) => {}
             _ = carry(replies, answers, note_reply) => {}
+        }
+        if is_denied.is_cancelled() {
+            let _ = client
+                .write_all(
+                    b"HTTP/1.1 403 Forbidden\r\nconnection: close\r\ncontent-length: 0\r\n\r\n",
+                )
+                .await;
         }
     }
 

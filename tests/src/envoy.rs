@@ -30,47 +30,31 @@ pub struct Bootstrap {
     pub admin: Port,
     pub folder: TempDir,
     pub workers: usize,
+    /// The name of the tool that is run.
+    pub program: &'static str,
 }
 
 impl Bootstrap {
     pub fn empty() -> Self {
         let (listen, admin, folder) = (Port::free(), Port::free(), TempDir::new().expect("a dir"));
-        Self { yaml: String::new(), listen, admin, folder, workers: 1 }
+        Self { yaml: String::new(), listen, admin, folder, workers: 1, program: "envoy" }
     }
 
-    /// Exactly what `rouse envoy-config` prints, unless `OWN_CONFIG` asks for the example instead.
+    /// Exactly what `rouse envoy-config` prints.
     pub async fn generate(coordinators: &[SocketAddr], flags: &[impl AsRef<str>]) -> Self {
         let mut command = rouse("envoy-config");
         let names_build = flags.iter().any(|flag| flag.as_ref().starts_with("--filter"));
         command.args((is_native() && !names_build).then_some("--filter=native"));
-        let generated = Self::generate_with(command, &filter_module(), coordinators, flags).await;
-        if env::var_os("OWN_CONFIG").is_none() {
-            return generated;
-        }
-        let mut keys = Value::Null;
-        generated
-            .edit(|config| edit_filter(first_listener(config), |filter| keys = filter.clone()));
-        Self::own(coordinators).edit(|config| {
-            edit_filter(first_listener(config), |filter| {
-                for key in ["hold", "max_hold", "no_wake_paths"] {
-                    filter[key] = keys[key].clone();
-                }
-            });
-        })
+        Self::generate_with(command, &filter_module(), coordinators, flags).await
     }
 
     /// `envoy/own-config.yaml`, with only its addresses and the module's path changed.
-    pub fn own(coordinators: &[SocketAddr]) -> Self {
+    pub fn own(coordinator: SocketAddr) -> Self {
         let this = Self::empty();
-        let endpoints: Vec<_> =
-            coordinators.iter().map(|address| endpoint(*address).to_string()).collect();
         let yaml = include_str!("../../envoy/own-config.yaml")
             .replace("value: 8080", &format!("value: {}", this.listen.number()))
             .replace("value: 9901", &format!("value: {}", this.admin.number()))
-            .replace(
-                "endpoint: { address: { socket_address: { address: 127.0.0.1, port_value: 7400 } } }",
-                &endpoints.join("\n        - "),
-            )
+            .replace("value: 7400", &format!("value: {}", coordinator.port()))
             .replace("dist/rouse_filter.wasm", &filter_module().to_string_lossy());
         let own = Self { yaml, ..this };
         if is_native() { own.edit(make_native) } else { own }
@@ -106,7 +90,7 @@ impl Bootstrap {
 
     pub fn launch(&self) -> Process {
         fs::write(self.path("envoy.yaml"), &self.yaml).expect("the config is written");
-        let mut command = tool("envoy");
+        let mut command = tool(self.program);
         command.current_dir(self.folder.path()).args(["--config-path", "envoy.yaml"]);
         command.args(["--disable-hot-restart", "--log-level", "warn"]);
         command.args(["--file-flush-interval-msec", "50"]);
@@ -151,7 +135,8 @@ impl Envoy {
     }
 
     async fn find_stat(&self, name: &str) -> Option<u64> {
-        let text = self.admin(&format!("/stats?filter={name}")).await;
+        // A mesh's clusters have bars in their names, which the filter would read as "or".
+        let text = self.admin(&format!("/stats?filter={}", name.replace('|', "."))).await;
         sum_samples(&text, name).map(|value| value as u64)
     }
 
@@ -182,6 +167,16 @@ pub fn first_listener(config: &mut Value) -> &mut Value {
     &mut config["static_resources"]["listeners"][0]
 }
 
+/// Returns the cluster for actors that speak HTTP/1.
+pub fn actors_cluster(config: &mut Value) -> &mut Value {
+    named(&mut config["static_resources"]["clusters"], "actors_http1")
+}
+
+/// Returns the item of a list that has this name.
+pub fn named<'a>(list: &'a mut Value, name: &str) -> &'a mut Value {
+    list.as_array_mut().expect("a list").iter_mut().find(|item| item["name"] == name).expect(name)
+}
+
 /// The connection manager of a listener in a generated config.
 pub fn connection_manager(listener: &mut Value) -> &mut Value {
     &mut listener["filter_chains"][0]["filters"][0]["typed_config"]
@@ -200,7 +195,7 @@ pub fn edit_filter(listener: &mut Value, change: impl FnOnce(&mut Value)) {
 }
 
 /// The change that the manual gives for a config of one's own.
-fn make_native(config: &mut Value) {
+pub(crate) fn make_native(config: &mut Value) {
     let manual = include_str!("../../docs/native.md");
     let parts = manual.split("```yaml").nth(1).and_then(|rest| rest.split("```").next());
     let module = in_repository("dist/librouse_filter.so");

@@ -11,6 +11,7 @@ pub mod envoy;
 pub mod grpc;
 pub mod host;
 pub mod kubernetes;
+pub mod mesh;
 pub mod platform;
 pub mod ports;
 pub mod process;

@@ -3,6 +3,7 @@
 use std::{
     env, fs,
     net::SocketAddr,
+    os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     process::Command,
     time::Instant,
@@ -20,7 +21,7 @@ use crate::{
     client::{Call, host_of},
     ports::Port,
     process::{Finished, Process, in_repository, rouse, run, tool},
-    wait::{PATIENCE, ms, until},
+    wait::{PATIENCE, ms, until, until_some},
 };
 
 /// Serves its folder, and adds its process id to the file `NAME.starts`.
@@ -45,9 +46,16 @@ impl Default for Folder {
 }
 
 impl Folder {
-    /// `SERVER` in the text stands for that command.
+    /// `SERVER` in the text stands for that command. If the text names `server.py` or `echo.py`, the
+    /// folder gets that fixture.
     pub fn with(file: &str) -> Self {
         let folder = Self::default();
+        if file.contains("server.py") {
+            folder.write("server.py", include_str!("../fixtures/programs/server.py"));
+        }
+        if file.contains("echo.py") {
+            folder.write("echo.py", include_str!("../fixtures/programs/echo.py"));
+        }
         folder.save(file);
         folder
     }
@@ -67,6 +75,12 @@ impl Folder {
         let path = self.path(name);
         fs::create_dir_all(path.parent().expect("a folder")).expect("it is made");
         fs::write(path, text).expect("it is written");
+    }
+
+    /// Writes a shell script that can be run.
+    pub fn write_script(&self, name: &str, script: &str) {
+        self.write(name, &format!("#!/bin/sh\n{script}\n"));
+        fs::set_permissions(self.path(name), PermissionsExt::from_mode(0o755)).expect("its mode");
     }
 
     pub fn read(&self, name: &str) -> String {
@@ -177,9 +191,51 @@ impl Run {
             .await;
     }
 
+    /// Waits until the actor is asleep, and its newest process is frozen.
+    pub async fn until_paused(&self, actor: &str) {
+        let is_frozen = || self.starts(actor).pop().and_then(process_state) == Some('T');
+        let is_paused = async || is_frozen() && self.why(actor).await["state"] == "asleep";
+        until(&format!("{actor} is paused"), is_paused).await;
+    }
+
+    /// Uses an actor and waits until it sleeps, by when any other with its `idle` would have too.
+    pub async fn outlast_idle(&self, clock: &str) {
+        self.get(clock).send().await.assert_served();
+        self.until_state(clock, "asleep").await;
+    }
+
+    /// Returns how often the actor has been started or thawed.
+    pub fn wakes(&self, actor: &str) -> usize {
+        self.process.log().matches(&format!("{actor}: woke")).count()
+    }
+
+    /// Waits for exactly this many wakes. A program can answer on an open connection before its wake
+    /// is logged.
+    pub async fn until_wakes(&self, actor: &str, count: usize) {
+        until(&format!("{actor} has had {count} wakes"), async || self.wakes(actor) == count).await;
+    }
+
     /// `envoy` or `coordinator`.
     pub fn child(&self, name: &str) -> Pid {
         *self.folder.pids(&format!("state/{name}.pid")).first().expect("it has started")
+    }
+
+    pub fn keeper(&self, actor: &str) -> Option<Pid> {
+        self.folder.pids(&format!("state/actors/@{actor}/keeper.pid")).pop()
+    }
+
+    /// Runs a command that has to succeed, and returns what it prints.
+    pub async fn command(&self, words: &[&str]) -> String {
+        let finished = self.folder.finish(words).await;
+        assert!(finished.succeeded, "{words:?}: {}", finished.stderr);
+        finished.stdout
+    }
+
+    /// Waits until what a command prints has all the words, and returns it.
+    pub async fn until_printed(&self, command: &[&str], words: &[&str]) -> String {
+        let has_all = |text: &String| words.iter().all(|word| text.contains(word));
+        let find = async || Some(self.folder.finish(command).await.stdout).filter(has_all);
+        until_some(&format!("{command:?} prints {words:?}"), find).await
     }
 
     pub fn starts(&self, name: &str) -> Vec<Pid> {
@@ -210,10 +266,33 @@ impl Download {
     }
 }
 
-/// Like `S` or `T`. `None` once it has ended.
+/// Like `S`, or `T` if it is stopped or its cgroup is frozen. `None` once it has ended.
 pub fn process_state(pid: Pid) -> Option<char> {
-    let stat = fs::read_to_string(format!("/proc/{}/stat", pid.as_raw_pid())).ok()?;
-    stat.rsplit_once(") ")?.1.chars().next().filter(|state| *state != 'Z')
+    let read = |file| fs::read_to_string(format!("/proc/{}/{file}", pid.as_raw_pid())).ok();
+    let state = read("stat")?.rsplit_once(") ")?.1.chars().next().filter(|state| *state != 'Z')?;
+    let is_frozen = |cgroup: PathBuf| {
+        fs::read_to_string(cgroup.join("cgroup.events"))
+            .is_ok_and(|events| events.contains("frozen 1"))
+    };
+    Some(if cgroup_of(pid).is_some_and(is_frozen) { 'T' } else { state })
+}
+
+/// Waits until all of a process's threads have ended. Its main thread is a zombie before that, while
+/// the others still have its sockets open.
+pub async fn until_ended(pid: Pid) {
+    let threads = || fs::read_dir(format!("/proc/{}/task", pid.as_raw_pid())).map(Iterator::count);
+    let has_ended = || process_state(pid).is_none() && threads().unwrap_or(0) <= 1;
+    until("it has ended", async || has_ended()).await;
+}
+
+/// The folder of a process's cgroup, under cgroup v2.
+pub fn cgroup_of(pid: Pid) -> Option<PathBuf> {
+    let lines = fs::read_to_string(format!("/proc/{}/cgroup", pid.as_raw_pid())).ok()?;
+    let own = lines.lines().find_map(|line| line.strip_prefix("0::/"))?;
+    let mut folders = ["/sys/fs/cgroup", "/sys/fs/cgroup/unified"]
+        .map(|mount| Path::new(mount).join(own))
+        .into_iter();
+    folders.find(|folder| folder.join("cgroup.procs").exists())
 }
 
 pub fn kill(pid: Pid) {

@@ -2,9 +2,8 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use rouse::valkey::{ValkeySettings, ValkeyStore};
 use rouse_core::lease::{
-    Channel, Claim, Cursor, Lease, LeaseStore, Notice, Subscription, memory::MemoryStore,
+    Channel, Cursor, Lease, LeaseClaim, LeaseStore, Notice, Subscription, memory::MemoryStore,
 };
 use rouse_proto::{ActorId, Reason};
 use rouse_tests::{
@@ -12,6 +11,7 @@ use rouse_tests::{
     valkey::{Valkey, lease_key, start_cluster},
     wait::{PATIENCE, ms, until, until_some},
 };
+use rouse_valkey::{ValkeySettings, ValkeyStore};
 use tokio::time::{sleep, timeout};
 
 const LONG: Duration = ms(10_000);
@@ -20,8 +20,8 @@ fn actor() -> ActorId {
     "demo/a".parse().unwrap()
 }
 
-fn claim(owner: &str, ttl: Duration) -> Claim {
-    Claim {
+fn claim(owner: &str, ttl: Duration) -> LeaseClaim {
+    LeaseClaim {
         actor: actor(),
         owner: owner.into(),
         node: "same-node".into(),
@@ -30,7 +30,7 @@ fn claim(owner: &str, ttl: Duration) -> Claim {
     }
 }
 
-async fn hold(store: &dyn LeaseStore, claim: &Claim) -> Subscription {
+async fn hold(store: &dyn LeaseStore, claim: &LeaseClaim) -> Subscription {
     let presence = store.subscribe(&claim.actor, Channel::Presence(claim.owner.clone())).await;
     assert!(store.acquire(claim, None).await.unwrap());
     presence.unwrap()
@@ -190,7 +190,7 @@ async fn a_scan_finds_every_lease(store: &dyn LeaseStore) {
     let actors: BTreeSet<ActorId> = (0..1200).map(|n| format!("a{n}").parse().unwrap()).collect();
     for actor in &actors {
         store
-            .acquire(&Claim { actor: actor.clone(), ..claim("owner", ms(60_000)) }, None)
+            .acquire(&LeaseClaim { actor: actor.clone(), ..claim("owner", ms(60_000)) }, None)
             .await
             .unwrap();
     }

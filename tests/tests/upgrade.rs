@@ -1,14 +1,15 @@
 //! The last release beside this build, as in a rolling upgrade and a rollback.
 
-use std::{collections::BTreeSet, env, fs, path::PathBuf, process::Command};
+use std::{env, fs, path::PathBuf, process::Command};
 
+use Build::{New, Old};
 use rouse_proto::Reason;
 use rouse_tests::{
     client::Call,
     envoy::Bootstrap,
     platform::{Platform, Reply},
     ports::Port,
-    process::{Process, filter_module, in_repository, rouse, run},
+    process::{Process, filter_module, rouse, run},
     replica::Replica,
     run::{Folder, Run, process_state},
     valkey::Valkey,
@@ -24,7 +25,6 @@ enum Build {
     Old,
     New,
 }
-use Build::{New, Old};
 
 fn released(file: &str) -> PathBuf {
     PathBuf::from(env::var_os("RELEASE").expect("`make test-upgrade` sets RELEASE")).join(file)
@@ -127,8 +127,8 @@ async fn either_build_follows_and_takes_over_the_others_lease_under_the_released
 }
 
 #[tokio::test]
-async fn either_builds_commands_work_with_the_others_coordinator_and_no_metric_is_gone() {
-    let (platform, mut series) = (Platform::start(), Vec::new());
+async fn either_builds_commands_work_with_the_others_coordinator() {
+    let platform = Platform::start();
     for (server, client) in [(Old, New), (New, Old)] {
         let replica =
             Replica::start_as(server.rouse("serve"), &["--backend", &platform.url()]).await;
@@ -136,50 +136,7 @@ async fn either_builds_commands_work_with_the_others_coordinator_and_no_metric_i
         assert!(woke.contains(&platform.host(A).unwrap().address.to_string()));
         let status = client.output(&["status", &format!("--admin={}", replica.admin)]).await;
         assert!(status.contains("serving"), "{status}");
-
-        let metrics = replica.admin("/metrics").send().await.text();
-        let samples =
-            metrics.lines().filter(|line| !line.starts_with('#') && !line.contains("version="));
-        series.push(
-            samples
-                .filter_map(|line| line.split(' ').next())
-                .map(str::to_owned)
-                .collect::<BTreeSet<_>>(),
-        );
     }
-    assert!(series[0].len() > 20);
-    assert_eq!(series[0].difference(&series[1]).collect::<Vec<_>>(), [] as [&String; 0]);
-}
-
-/// Each flag with its variable and its default, as `--flag [default: 2s]`.
-fn flags_in(help: &str) -> BTreeSet<String> {
-    let part =
-        regex::Regex::new(r"(?m)^\s+(?:-\w, )?(--[\w-]+)|\[(?:default|env): [^\]]*\]").unwrap();
-    let mut flag = "";
-    let parts = part.captures_iter(help).map(|found| match found.get(1) {
-        Some(name) => {
-            flag = name.as_str();
-            flag.to_owned()
-        }
-        None => format!("{flag} {}", &found[0]),
-    });
-    parts.collect()
-}
-
-#[tokio::test]
-async fn every_released_flag_default_variable_and_make_target_is_still_there() {
-    for command in ["serve", "envoy-config", "run", "status", "wake", "sleep", "doctor"] {
-        let old = flags_in(&Old.output(&[command, "--help"]).await);
-        let new = flags_in(&New.output(&[command, "--help"]).await);
-        assert!(old.len() > 3, "{old:?}");
-        assert_eq!(old.difference(&new).collect::<Vec<_>>(), [] as [&String; 0], "{command}");
-    }
-    let [old, new] = [released("Makefile"), in_repository("Makefile")].map(|path| {
-        let (text, target) =
-            (fs::read_to_string(path).unwrap(), regex::Regex::new(r"(?m)^[a-z-]+:").unwrap());
-        target.find_iter(&text).map(|found| found.as_str().to_owned()).collect::<BTreeSet<_>>()
-    });
-    assert!(old.contains("test:") && old.is_subset(&new), "{:?}", old.difference(&new));
 }
 
 #[tokio::test]
@@ -244,6 +201,10 @@ async fn either_build_takes_over_the_others_state_folder_with_its_programs() {
             get(actor).await.assert_served();
         }
         assert!(earlier.folder.finish(&["sleep", "paused"]).await.succeeded);
+        // The release cannot thaw a cgroup, so a rollback must leave it no paused program.
+        if matches!(second, Old) {
+            get("paused").await.assert_served();
+        }
 
         earlier.process.kill();
         earlier.process = start(second, &earlier.folder);

@@ -1,4 +1,7 @@
-//! An actor's last wakes, sleeps and failures.
+//! Each actor's last wakes, sleeps and failures, which `rouse why` shows.
+//!
+//! Flights, requests and `sleep` add the entries. They go to the [`HistoryStore`] that replicas
+//! share if there is one, and otherwise stay in this replica's memory.
 
 use std::{
     collections::VecDeque,
@@ -10,62 +13,87 @@ use std::{
 use async_trait::async_trait;
 use lru::LruCache;
 use parking_lot::Mutex;
-use rouse_proto::ActorId;
+use rouse_proto::{ActorId, timing::millis};
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, timeout};
 
-use crate::{lease::StoreResult, sleep::millis, state::Obstacle, wake::Trace};
+use crate::{lease::StoreResult, state::Obstacle, trace::Trace};
 
+/// An actor's history keeps this many entries, and drops the oldest first.
 pub const MOST_KEPT: usize = 10;
+/// An entry is shown for this long after it was made.
 pub const KEPT_FOR: Duration = Duration::from_secs(86_400);
 const REMEMBERED_ACTORS: NonZeroUsize = NonZeroUsize::new(5000).unwrap();
 const RECENT_ACTORS: NonZeroUsize = NonZeroUsize::new(100).unwrap();
-const STORE_PATIENCE: Duration = Duration::from_secs(1);
-/// Every request for an actor may fail in its lookup. One in this time is kept.
-const TROUBLE_INTERVAL: Duration = Duration::from_secs(10);
-const STRANGER_INTERVAL: Duration = Duration::from_secs(1);
+/// The shared store gets this long to answer, after which the history in memory is used.
+const STORE_WAIT: Duration = Duration::from_secs(1);
+/// Every request for an actor may fail in its lookup, so only one such failure is kept in this
+/// time.
+const FAILURE_INTERVAL: Duration = Duration::from_secs(10);
+/// In this time the shared store gets only one entry for all the names that the backend has not
+/// confirmed.
+const UNKNOWN_NAME_INTERVAL: Duration = Duration::from_secs(1);
 
+/// The kind of event that a history entry describes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum What {
+pub enum HistoryKind {
+    /// A resume was called, and the actor became ready.
     Woke,
+    /// A lookup or a wake failed.
     WakeFailed,
     /// Every request left before the actor was ready.
     WakeAbandoned,
+    /// The actor was put to sleep.
     Slept,
+    /// A sleep was given up or the actor was busy, so the actor stayed awake.
     KeptAwake,
+    /// A suspend was refused, or its outcome is unknown.
     SleepFailed,
-    /// It stopped by itself.
+    /// The actor stopped by itself.
     Exited,
-    /// From a later release.
+    /// The entry was written by a later release, and has a kind that this release does not know.
     #[default]
     #[serde(other)]
     Other,
 }
 
+/// One event in an actor's history. Entries are stored as JSON, which other releases read too.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Happening {
-    /// Unix time, by the replica's clock.
+pub struct HistoryEntry {
+    /// When the event happened, in Unix milliseconds by the replica's clock.
     pub at_ms: u64,
-    pub what: What,
+    /// The kind of event.
+    pub what: HistoryKind,
+    /// The name of the replica that made the entry.
     pub node: String,
-    /// How long the resume or suspend call took, and how much longer until the actor was ready.
+    /// How long the resume or suspend call took, in milliseconds, if one returned.
     pub call_ms: Option<u64>,
+    /// How many milliseconds passed from the end of the resume call until the actor was ready.
     pub ready_ms: Option<u64>,
-    /// A request, `idle`, or a command.
+    /// What caused the event, such as a request, `idle` or a command.
     pub trigger: Option<String>,
+    /// The `x-request-id` of the request that caused the event.
     pub request_id: Option<String>,
+    /// The name of the reason that waiting requests were given, such as `actor_failed`.
     pub reason: Option<String>,
+    /// What went wrong or kept the actor awake, in words for operators.
     pub error: Option<String>,
 }
 
-impl Happening {
-    pub fn now(what: What) -> Self {
+impl HistoryEntry {
+    /// Returns an entry of this kind with the current time and no details.
+    pub fn now(what: HistoryKind) -> Self {
         Self { at_ms: unix_millis(), what, ..Self::default() }
     }
 
-    pub(crate) fn for_request(what: What, trace: &Trace, obstacle: Option<Obstacle>) -> Self {
+    /// Returns an entry that names the request that caused it, and the obstacle if there was one.
+    pub(crate) fn for_request(
+        what: HistoryKind,
+        trace: &Trace,
+        obstacle: Option<Obstacle>,
+    ) -> Self {
         Self {
             trigger: trace.origin.as_deref().map(str::to_owned),
             request_id: trace.request_id().map(str::to_owned),
@@ -76,90 +104,105 @@ impl Happening {
     }
 }
 
+/// Returns the system clock's time in milliseconds since the Unix epoch.
 pub fn unix_millis() -> u64 {
     millis(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default())
 }
 
-/// It keeps the last `MOST_KEPT` of each actor, until `KEPT_FOR` after the last.
+/// A store of histories that all replicas share. It keeps each actor's last [`MOST_KEPT`] entries,
+/// until [`KEPT_FOR`] after the last one was added.
 #[async_trait]
 pub trait HistoryStore: Send + Sync {
-    async fn add(&self, actor: &ActorId, happening: &Happening) -> StoreResult<()>;
-    async fn history(&self, actor: &ActorId) -> StoreResult<Vec<Happening>>;
+    /// Appends an entry to the actor's history, and drops the oldest beyond the limit.
+    async fn add(&self, actor: &ActorId, entry: &HistoryEntry) -> StoreResult<()>;
+    /// Returns the entries that are kept for the actor, which are none for an unknown actor.
+    async fn history(&self, actor: &ActorId) -> StoreResult<Vec<HistoryEntry>>;
 }
 
-/// What cannot go to a store that all replicas share stays in memory.
+/// This replica's access to histories. An entry that cannot go to the shared store stays in memory.
 pub(crate) struct History {
     node: String,
     shared: Option<Arc<dyn HistoryStore>>,
-    own: Mutex<LruCache<ActorId, VecDeque<Happening>>>,
-    troubles: Mutex<LruCache<ActorId, Instant>>,
+    /// The entries that are kept in memory only.
+    own: Mutex<LruCache<ActorId, VecDeque<HistoryEntry>>>,
+    /// When each actor last had an entry for a failure outside a flight.
+    last_failures: Mutex<LruCache<ActorId, Instant>>,
     recent: Mutex<LruCache<ActorId, ()>>,
-    last_stranger: Mutex<Option<Instant>>,
+    /// When the shared store last got an entry for a name that the backend has not confirmed.
+    last_unknown_name: Mutex<Option<Instant>>,
 }
 
 impl History {
+    /// Returns an empty history, which marks each new entry with the replica's name, `node`.
     pub fn new(node: String, shared: Option<Arc<dyn HistoryStore>>) -> Self {
         let own = Mutex::new(LruCache::sparse(REMEMBERED_ACTORS));
-        let troubles = Mutex::new(LruCache::sparse(REMEMBERED_ACTORS));
+        let last_failures = Mutex::new(LruCache::sparse(REMEMBERED_ACTORS));
         let recent = Mutex::new(LruCache::sparse(RECENT_ACTORS));
-        Self { node, shared, own, troubles, recent, last_stranger: Mutex::default() }
+        Self { node, shared, own, last_failures, recent, last_unknown_name: Mutex::default() }
     }
 
-    /// The last actors that this replica has added to.
+    /// Returns the actors for which this replica has most recently added an entry.
     pub fn recent(&self) -> Vec<ActorId> {
         self.recent.lock().iter().map(|(actor, ())| actor.clone()).collect()
     }
 
-    pub async fn add(&self, actor: &ActorId, mut happening: Happening) {
-        happening.node.clone_from(&self.node);
+    /// Adds an entry to the shared store, or keeps it in memory if that store is missing, slow or
+    /// failing.
+    pub async fn add(&self, actor: &ActorId, mut entry: HistoryEntry) {
+        entry.node.clone_from(&self.node);
         self.recent.lock().put(actor.clone(), ());
         if let Some(shared) = &self.shared
-            && timeout(STORE_PATIENCE, shared.add(actor, &happening)).await == Ok(Ok(()))
+            && timeout(STORE_WAIT, shared.add(actor, &entry)).await == Ok(Ok(()))
         {
             return;
         }
-        self.add_here(actor, happening);
+        self.add_here(actor, entry);
     }
 
-    /// For a name that any client may have made up, and that must not fill the store.
-    pub fn add_here(&self, actor: &ActorId, happening: Happening) {
+    /// Adds an entry in memory only. This is for names that any client may have made up, and that
+    /// must not fill the store.
+    pub fn add_here(&self, actor: &ActorId, entry: HistoryEntry) {
         self.recent.lock().put(actor.clone(), ());
         let mut own = self.own.lock();
         let kept = own.get_or_insert_mut_ref(actor, || VecDeque::with_capacity(1));
         if kept.len() == MOST_KEPT {
             kept.pop_front();
         }
-        kept.push_back(Happening { node: self.node.clone(), ..happening });
+        kept.push_back(HistoryEntry { node: self.node.clone(), ..entry });
     }
 
-    pub fn has_room_for_trouble(&self, actor: &ActorId) -> bool {
-        let mut troubles = self.troubles.lock();
-        let has_room = troubles.peek(actor).is_none_or(|last| last.elapsed() >= TROUBLE_INTERVAL);
-        if has_room {
-            troubles.put(actor.clone(), Instant::now());
+    /// Returns whether a failure outside a flight may get an entry, and if so counts it against the
+    /// actor's rate limit.
+    pub fn allow_failure_entry(&self, actor: &ActorId) -> bool {
+        let mut last_failures = self.last_failures.lock();
+        let is_allowed =
+            last_failures.peek(actor).is_none_or(|last| last.elapsed() >= FAILURE_INTERVAL);
+        if is_allowed {
+            last_failures.put(actor.clone(), Instant::now());
         }
-        has_room
+        is_allowed
     }
 
-    /// For a broken actor that has never been seen running. A backend may say that of any name.
-    pub fn has_room_for_stranger(&self) -> bool {
-        let mut last = self.last_stranger.lock();
-        last.take_if(|last| last.elapsed() >= STRANGER_INTERVAL);
+    /// Returns whether the shared store may get an entry for a broken actor whose name the backend
+    /// has never confirmed, and if so counts it. All such names share one rate limit, because a
+    /// backend may call any name broken.
+    pub fn allow_unknown_name_entry(&self) -> bool {
+        let mut last = self.last_unknown_name.lock();
+        last.take_if(|last| last.elapsed() >= UNKNOWN_NAME_INTERVAL);
         last.is_none().then(|| *last = Some(Instant::now())).is_some()
     }
 
-    /// Oldest first.
-    pub async fn of(&self, actor: &ActorId) -> Vec<Happening> {
-        let shared = async {
-            timeout(STORE_PATIENCE, self.shared.as_ref()?.history(actor)).await.ok()?.ok()
-        };
+    /// Returns the actor's entries from the shared store and from memory together, oldest first.
+    pub async fn of(&self, actor: &ActorId) -> Vec<HistoryEntry> {
+        let shared =
+            async { timeout(STORE_WAIT, self.shared.as_ref()?.history(actor)).await.ok()?.ok() };
         let mut all = shared.await.unwrap_or_default();
         let own = self.own.lock().peek(actor).cloned().unwrap_or_default();
-        // One that timed out may have reached the store after all.
+        // An entry whose write timed out may have reached the store after all.
         all.extend(own.into_iter().filter(|own| !all.contains(own)).collect::<Vec<_>>());
         let oldest = unix_millis().saturating_sub(millis(KEPT_FOR));
-        all.retain(|happening| happening.at_ms >= oldest);
-        all.sort_by_key(|happening| happening.at_ms);
+        all.retain(|entry| entry.at_ms >= oldest);
+        all.sort_by_key(|entry| entry.at_ms);
         all.split_off(all.len().saturating_sub(MOST_KEPT))
     }
 }
@@ -173,14 +216,14 @@ mod tests {
     async fn it_keeps_the_last_few_of_a_day_for_a_bounded_number_of_actors() {
         let (history, a) = (History::new("here".into(), None), actor("a"));
         for call_ms in (0..25).map(Some) {
-            history.add(&a, Happening { call_ms, ..Happening::now(What::Woke) }).await;
+            history.add(&a, HistoryEntry { call_ms, ..HistoryEntry::now(HistoryKind::Woke) }).await;
         }
-        history.add(&a, Happening { at_ms: 1, ..Happening::now(What::Slept) }).await;
+        history.add(&a, HistoryEntry { at_ms: 1, ..HistoryEntry::now(HistoryKind::Slept) }).await;
         let kept: Vec<_> = history.of(&a).await.iter().flat_map(|one| one.call_ms).collect();
         assert_eq!(kept, (16..25).collect::<Vec<_>>());
 
         for number in 0..REMEMBERED_ACTORS.get() {
-            history.add_here(&actor(&format!("n{number}")), Happening::now(What::Woke));
+            history.add_here(&actor(&format!("n{number}")), HistoryEntry::now(HistoryKind::Woke));
         }
         assert_eq!(history.of(&a).await, []);
     }

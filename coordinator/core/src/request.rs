@@ -1,4 +1,8 @@
-//! One request's way to an answer, on its own deadline.
+//! Takes one request from its arrival to its outcome, within its own deadline.
+//!
+//! `Coordinator::wake` calls [`serve`]. The request looks its actor up through `replica`, and gets
+//! a route at once if the actor is awake. Otherwise it joins the actor's flight and waits for the
+//! result.
 
 use std::{
     net::SocketAddr,
@@ -8,102 +12,132 @@ use std::{
     time::Duration,
 };
 
-use rouse_proto::{Reason, v1::Mode};
+use rouse_proto::{
+    Reason,
+    timing::{self, ms},
+    v1::Mode,
+};
 use tokio::time::{Instant, timeout, timeout_at};
 use tracing::{Instrument, field, info_span, warn};
 
 use crate::{
     backend::{Failure, Fault},
-    flight::{self, Flights, Passenger, Verdict},
-    gate::Turn,
-    history::{Happening, What},
+    config::Policy,
+    flight::{self, FlightResult, FlightWaiter, Flights, WaiterKind},
+    gate::Priority,
+    history::{HistoryEntry, HistoryKind},
     observer::Event,
-    parts::Parts,
-    ready::Hint,
-    state::{ActorState, Found, Obstacle},
-    waiters::{Seat, Waiters},
+    ready::{ReadyCheck, ReadyHint},
+    replica::ReplicaState,
+    state::{ActorState, Obstacle, RouteUse, TimedRoute},
+    waiters::WaiterSlot,
     wake::{Outcome, Wake},
 };
 
-/// A request whose first look at its actor takes longer than this is a waiter too.
-const PROMPT: Duration = Duration::from_millis(100);
-/// How long a wake goes on for a caller that will ask again.
-const TIME_TO_COME_BACK: Duration = Duration::from_secs(5);
+/// A request whose first look at its actor takes longer than this counts as a waiter, although it
+/// has joined no flight.
+const COUNTS_AS_WAITER_AFTER: Duration = Duration::from_millis(100);
 
-pub async fn serve(
-    parts: &Arc<Parts>,
-    flights: &Arc<Flights>,
-    waiters: &Waiters,
-    mut wake: Wake,
-) -> Outcome {
+/// Returns the outcome of one request, shortly before its deadline at the latest.
+pub async fn serve(replica: &Arc<ReplicaState>, flights: &Arc<Flights>, mut wake: Wake) -> Outcome {
     let span = info_span!(parent: None, "hold", actor = %wake.actor, reason = field::Empty);
-    wake.trace = parts.outside.observer.enter(&wake.trace, &span);
+    wake.trace = replica.deps.observer.enter(&wake.trace, &span);
     let arrived = Instant::now();
     wake.deadline -= reply_margin(wake.deadline - arrived);
+    wake.comes_back |= matches!(wake.mode, Mode::TunnelData | Mode::TunnelControl);
+    wake.mode = allowed_mode(&wake, &replica.config.policy(&wake.actor));
 
     let wake = &wake;
-    let mut request = Request {
-        parts,
+    let mut request = HeldRequest {
+        replica,
         flights,
-        waiters,
         wake,
         arrived,
-        seat: None,
-        passenger: None,
+        slot: None,
+        waiter: None,
         waited: false,
         known_ready: None,
         outcome: None,
     };
-    let pursuit = {
-        let pursuit = pin!(request.pursue().instrument(span.clone()));
-        // Read while the request is still in its lookup's lane.
-        timeout_at(wake.deadline, pursuit).await.map_err(|_| parts.obstacle(&wake.actor))
+    let resolution = {
+        let resolution = pin!(request.resolve().instrument(span.clone()));
+        // The obstacle is read before the future is dropped, while the request still counts as a
+        // caller of its lookup.
+        timeout_at(wake.deadline, resolution).await.map_err(|_| replica.obstacle(&wake.actor))
     };
-    let outcome = pursuit.unwrap_or_else(|lookup| request.give_up(lookup));
+    let outcome = resolution.unwrap_or_else(|lookup| request.give_up(lookup));
     if let Outcome::Refused { reason, .. } = outcome {
         span.record("reason", reason.name());
     }
     request.outcome.insert(outcome).clone()
 }
 
-/// The reply has to reach Envoy before the deadline does, or its reason is lost.
+/// Returns the mode that the call is served in, which starts no resume if the actor's policy allows
+/// this call none. The result is never `TunnelData`.
+fn allowed_mode(wake: &Wake, policy: &Policy) -> Mode {
+    let may_resume = wake.is_by_hand || !policy.wakes_only_by_hand;
+    // A resume does nothing for a tunnel that the sleep has closed.
+    let tunnel_may_resume = may_resume && !policy.sleep_closes_connections;
+    match wake.mode {
+        Mode::TunnelData if tunnel_may_resume => Mode::Wait,
+        Mode::TunnelControl if tunnel_may_resume => Mode::TunnelControl,
+        Mode::NoWake | Mode::TunnelControl => Mode::NoWake,
+        mode @ (Mode::Wait | Mode::Nudge) if may_resume => mode,
+        Mode::Wait | Mode::Nudge | Mode::IfAwake | Mode::TunnelData => Mode::IfAwake,
+    }
+}
+
+/// Returns how long before its deadline a request is answered. The reply has to reach Envoy before
+/// the deadline, or its reason is lost.
 fn reply_margin(hold: Duration) -> Duration {
     (hold / 40 + Duration::from_millis(20)).min(Duration::from_millis(100)).min(hold / 4)
 }
 
-struct Request<'a> {
-    parts: &'a Arc<Parts>,
+/// The state of one request while the core works on it.
+struct HeldRequest<'a> {
+    replica: &'a Arc<ReplicaState>,
     flights: &'a Arc<Flights>,
-    waiters: &'a Waiters,
     wake: &'a Wake,
     arrived: Instant,
-    seat: Option<Seat<'a>>,
-    passenger: Option<Passenger>,
-    /// For a resume. A slow lookup does not count.
+    /// The request's part of the waiter limits, once it counts as a waiter.
+    slot: Option<WaiterSlot<'a>>,
+    /// The request's place in a flight, while it waits for one.
+    waiter: Option<FlightWaiter>,
+    /// Whether the request has waited for a resume. A slow lookup does not count.
     waited: bool,
+    /// The address at which the actor was ready, if the request could not use that route and has to
+    /// look again.
     known_ready: Option<SocketAddr>,
+    /// The outcome, which is kept so that `drop` can report it.
     outcome: Option<Outcome>,
 }
 
-impl Request<'_> {
-    async fn pursue(&mut self) -> Outcome {
-        let Wake { actor, mode, forget_failures, trace, .. } = self.wake;
-        let endpoint = self.wake.endpoint();
-        self.parts.finder.note_host(&endpoint, &self.parts.config.policy(actor).ready_check, trace);
-        if *forget_failures {
-            self.parts.setbacks.forget_failed_starts(actor);
+impl HeldRequest<'_> {
+    /// Alternates between looking at the actor and waiting for its flight, until there is an
+    /// outcome. The caller enforces the deadline.
+    async fn resolve(&mut self) -> Outcome {
+        let Wake { actor, mode, is_by_hand, trace, .. } = self.wake;
+        if flight::has_need_in_maintenance(self.replica, actor) {
+            return self.refuse(Reason::ActorAsleep);
         }
-        // With no seat, the request's own look still serves an actor that runs.
-        let may_wait =
-            matches!(mode, Mode::Wait | Mode::IfAwake) && !self.parts.draining.is_cancelled();
-        if may_wait && self.flights.contains(&endpoint) && self.take_seat() {
-            self.passenger = self.flights.join_existing(&endpoint);
+        let endpoint = self.wake.endpoint();
+        let policy = self.replica.config.policy(actor);
+        self.replica.probes.note_host(&endpoint, &policy.ready_check, trace);
+        if *is_by_hand {
+            self.replica.cooldowns.forget_failed_starts(actor);
+        }
+        // A request that gets no waiter slot looks for itself, so it is still served if the actor
+        // runs.
+        let may_wait = matches!(mode, Mode::Wait | Mode::IfAwake | Mode::TunnelControl)
+            && !self.replica.draining.is_cancelled();
+        if may_wait && self.flights.contains(&endpoint) && self.take_slot() {
+            self.waiter = self.flights.join_existing(&endpoint, self.waiter_kind());
         }
         loop {
-            let step = match &mut self.passenger {
-                Some(passenger) => {
-                    let verdict = passenger.verdict().await;
-                    self.on_verdict(verdict)
+            let step = match &mut self.waiter {
+                Some(waiter) => {
+                    let result = waiter.result().await;
+                    self.on_result(result)
                 }
                 None => self.look().await,
             };
@@ -113,13 +147,17 @@ impl Request<'_> {
         }
     }
 
-    fn on_verdict(&mut self, verdict: Verdict) -> ControlFlow<Outcome> {
-        let passenger = self.passenger.take();
-        self.waited |= passenger.is_some_and(|passenger| passenger.has_waited());
-        match verdict {
-            Verdict::Awake(found) => self.on_awake(found),
-            Verdict::Failed(reason) => Break(self.refuse(reason)),
-            Verdict::Dropped => Break(Outcome::Draining),
+    fn on_result(&mut self, result: FlightResult) -> ControlFlow<Outcome> {
+        let waiter = self.waiter.take();
+        self.waited |= waiter.is_some_and(|waiter| waiter.has_waited());
+        match result {
+            FlightResult::Awake(found) => self.on_awake(found),
+            FlightResult::Failed(reason) => Break(self.refuse(reason)),
+            FlightResult::Dropped if self.replica.draining.is_cancelled() => {
+                Break(Outcome::Draining)
+            }
+            // The flight was cancelled to make room just as this request joined it.
+            FlightResult::Dropped => Continue(()),
         }
     }
 
@@ -129,52 +167,56 @@ impl Request<'_> {
             Ok(state) => self.on_not_awake(state),
             Err(failure) => {
                 if !matches!(failure.fault, Fault::NotFound | Fault::BadName) {
-                    self.note_trouble((&failure).into());
+                    self.record_failure((&failure).into());
                 }
                 Break(self.refuse(failure.reason()))
             }
         }
     }
 
+    /// Looks the actor up and works out its state. If that is slow, the request takes a waiter
+    /// slot. Breaks if the lookup is stuck and the request has no slot or the replica is shutting
+    /// down.
     async fn find_state(&mut self) -> ControlFlow<Outcome, Result<ActorState, Failure>> {
-        let Self { parts, flights, wake, known_ready, .. } = *self;
+        let Self { replica, flights, wake, known_ready, .. } = *self;
         let Wake { actor, deadline, trace, .. } = wake;
-        let turn = if known_ready.is_some() { Turn::UnderWay } else { Turn::FirstTry };
-        // Boxed, so that the many requests that wait in flights stay small.
+        let priority = if known_ready.is_some() { Priority::UnderWay } else { Priority::FirstTry };
+        // The future is boxed, so that the many requests that wait in flights stay small.
         let mut find = Box::pin(async {
-            let found = parts.look_up(actor, turn, Some(*deadline), trace).await?;
+            let found = replica.look_up(actor, priority, Some(*deadline), trace).await?;
             let endpoint = wake.endpoint();
             let hint = match known_ready {
-                Some(address) => Hint::ReadyAt(address),
+                Some(address) => ReadyHint::ReadyAt(address),
                 None if wake.failed_address.is_some() || flights.contains(&endpoint) => {
-                    Hint::Doubtful
+                    ReadyHint::Doubtful
                 }
-                None if wake.unreplayable => Hint::OneTry,
-                None => Hint::Replayable,
+                None if wake.unreplayable => ReadyHint::OneTry,
+                None => ReadyHint::Replayable,
             };
-            Ok(parts.state(&endpoint, found, hint, (wake.mode, wake.usage()), trace).await)
+            Ok(replica.assess(&endpoint, found, hint, wake.mode, trace).await)
         });
         loop {
-            if let Ok(state) = timeout(PROMPT, &mut find).await {
+            if let Ok(state) = timeout(COUNTS_AS_WAITER_AFTER, &mut find).await {
                 return Continue(state);
             }
-            let is_draining = parts.draining.is_cancelled();
-            if self.take_seat() && !is_draining {
-                if let Some(state) = parts.draining.run_until_cancelled(&mut find).await {
+            let is_draining = replica.draining.is_cancelled();
+            if self.take_slot() && !is_draining {
+                if let Some(state) = replica.draining.run_until_cancelled(&mut find).await {
                     return Continue(state);
                 }
-            // A call that is only slow is waited for, so that no running actor is turned away.
-            } else if parts.lookups.is_stuck(actor) {
-                return Break(if is_draining {
-                    Outcome::Draining
-                } else {
-                    self.refuse_for_lack_of_room()
-                });
+            // A lookup that is only slow is waited for, so that no running actor is turned away.
+            } else if replica.gate(actor).is_stuck(actor) {
+                if is_draining {
+                    return Break(Outcome::Draining);
+                }
+                return Break(self.refuse_at_waiter_limit());
             }
         }
     }
 
-    fn on_awake(&mut self, found: Found) -> ControlFlow<Outcome> {
+    /// Turns a route into the request's outcome, or continues if this request may not use that
+    /// route and has to look again.
+    fn on_awake(&mut self, found: TimedRoute) -> ControlFlow<Outcome> {
         if let Some(Err(failure)) = self.wake.port.as_ref().map(|port| found.route.address_of(port))
         {
             if failure.fault != Fault::NotFound {
@@ -183,94 +225,137 @@ impl Request<'_> {
             return Break(self.refuse(failure.reason()));
         }
         let address = found.route.address;
-        let has_leave = self.parts.config.policy(&self.wake.actor).idle.is_none()
-            || found.pass.is_some_and(|pass| pass.serves(self.wake.usage()));
-        if !has_leave || !found.serves(self.arrived, !self.wake.unreplayable) {
+        let is_granted = self.replica.config.policy(&self.wake.actor).idle.is_none()
+            || found.grant.is_some_and(|grant| grant.serves(RouteUse::of(self.wake.mode)));
+        // A control frame has been sent already, so only a later lookup shows that it was received.
+        let may_be_older = !self.wake.unreplayable && self.wake.mode != Mode::TunnelControl;
+        if !is_granted || !found.serves(self.arrived, may_be_older) {
             self.known_ready = Some(address);
             return Continue(());
         }
-        let (valid, usable) = found.terms();
-        let [valid, usable] = [valid, usable].map(|end| Some(end? - self.arrived));
+        let (cache_for, send_within) = found.terms();
+        let [mut cache_for, mut send_within] =
+            [cache_for, send_within].map(|end| Some(end? - self.arrived));
+        // A passive request that may not cache its route delays no suspend, so its worker has
+        // nothing to release.
+        let is_passive = RouteUse::of(self.wake.mode) != RouteUse::Ordinary;
+        let mut is_recallable = self.replica.config.is_only_replica
+            && send_within.is_some()
+            && !(is_passive && cache_for.is_none());
+        if is_recallable && !self.replica.route_users.add(&self.wake.actor, self.wake.caller) {
+            if !is_passive {
+                self.known_ready = Some(address);
+                return Continue(());
+            }
+            (send_within, cache_for, is_recallable) = (cache_for, None, false);
+        }
+        flight::restore_needs(self.replica, self.flights, &self.wake.actor);
+        let policy = self.replica.config.policy(&self.wake.actor);
+        let ready_path = match found.route.ready_check.as_ref().unwrap_or(&policy.ready_check) {
+            ReadyCheck::Http(path) => Some(path.clone()),
+            _ => None,
+        };
         Break(Outcome::Route {
             address,
+            pool: found.route.pools.get(&self.wake.port).cloned(),
             identity: found.route.identity,
-            valid: valid.unwrap_or_default(),
-            usable,
+            cache_for: cache_for.unwrap_or_default(),
+            send_within,
+            is_recallable,
             waited: self.waited,
+            since_wake: self.replica.time_since_wake(&self.wake.endpoint()),
+            ready_path,
         })
     }
 
+    /// Refuses the request, or starts or joins the actor's flight, as the request's mode says.
     fn on_not_awake(&mut self, state: ActorState) -> ControlFlow<Outcome> {
-        let Self { parts, flights, wake: Wake { actor, mode, trace, .. }, .. } = *self;
+        let Self { replica, flights, wake: Wake { actor, mode, trace, .. }, .. } = *self;
+        replica.last_down.note(&self.wake.endpoint());
         if matches!(mode, Mode::NoWake | Mode::IfAwake) {
             return Break(self.refuse(Reason::ActorAsleep));
         }
-        if let Some(reason) = parts.setbacks.recent_failure(actor) {
+        if let Some(reason) = replica.cooldowns.recent_failure(actor) {
             return Break(self.refuse(reason));
         }
-        if parts.draining.is_cancelled() {
+        if replica.draining.is_cancelled() {
             return Break(Outcome::Draining);
         }
 
-        let share = parts.spaces.share(actor);
-        let launch = |flight| flight::launch(parts, flights, flight, state, trace);
+        let share = replica.spaces.share(actor);
+        let launch = |flight| flight::launch(replica, flights, flight, state, trace);
         if *mode == Mode::Nudge {
             if flights.nudge(&self.wake.endpoint(), share, launch) {
                 return Break(self.refuse(Reason::ResumeInProgress));
             }
-        } else if self.take_seat()
-            && let Some(passenger) = flights.join(&self.wake.endpoint(), share, launch)
+        } else if self.take_slot()
+            && let Some(waiter) =
+                flights.join(&self.wake.endpoint(), share, self.waiter_kind(), launch)
         {
-            (self.passenger, self.waited) = (Some(passenger), true);
+            (self.waiter, self.waited) = (Some(waiter), true);
             return Continue(());
         }
-        Break(self.refuse_for_lack_of_room())
+        Break(self.refuse_at_waiter_limit())
     }
 
-    fn take_seat(&mut self) -> bool {
-        if self.seat.is_none() {
-            let (parts, actor) = (self.parts, &self.wake.actor);
-            let most = parts.config.policy(actor).max_waiters;
-            self.seat = self.waiters.seat(actor, parts.spaces.share(actor), most);
+    fn waiter_kind(&self) -> WaiterKind {
+        match self.wake.mode {
+            Mode::TunnelControl => WaiterKind::ControlFrame,
+            _ => WaiterKind::Request,
         }
-        self.seat.is_some()
     }
 
-    fn refuse_for_lack_of_room(&self) -> Outcome {
+    /// Counts the request as a waiter, unless it is one already. Returns `false` at a limit.
+    fn take_slot(&mut self) -> bool {
+        if self.slot.is_none() {
+            let (replica, actor) = (self.replica, &self.wake.actor);
+            let most = replica.config.policy(actor).max_waiters;
+            self.slot = replica.waiters.slot(actor, replica.spaces.share(actor), most);
+        }
+        self.slot.is_some()
+    }
+
+    fn refuse_at_waiter_limit(&self) -> Outcome {
         let (actor, reason) = (&self.wake.actor, Reason::TooManyWaiters);
         warn!(%actor, %reason, "at the limit on waiters for the actor, its space or the replica");
         self.refuse(reason)
     }
 
+    /// Refuses a request that has reached its deadline. The reason is its flight's obstacle, or
+    /// `lookup` if it has no flight.
     fn give_up(&mut self, lookup: Option<Obstacle>) -> Outcome {
         let Wake { actor, trace, .. } = self.wake;
-        self.waited |= self.passenger.is_some();
-        let obstacle = self.passenger.as_ref().map(Passenger::obstacle);
+        self.waited |= self.waiter.is_some();
+        let obstacle = self.waiter.as_ref().map(FlightWaiter::obstacle);
         if let (None, Some(lookup)) = (obstacle, &lookup) {
-            self.note_trouble(lookup.clone());
+            self.record_failure(lookup.clone());
         }
         let reason = obstacle.unwrap_or_else(|| lookup.unwrap_or(Obstacle::STARTING).reason);
-        if let Some(mut passenger) = self.passenger.take_if(|_| self.wake.comes_back) {
-            let stay = async move { _ = timeout(TIME_TO_COME_BACK, passenger.verdict()).await };
-            (self.parts.outside.spawn)(Box::pin(stay));
+        if let Some(mut waiter) = self.waiter.take_if(|_| self.wake.comes_back) {
+            let limit = ms(timing::BROWSER_RETURNS_WITHIN);
+            let stay = async move { _ = timeout(limit, waiter.result()).await };
+            (self.replica.deps.spawn)(Box::pin(stay));
             return self.refuse(reason);
         }
         warn!(%actor, %reason, request_id = trace.request_id(), "a request reached its deadline");
         self.refuse(reason)
     }
 
-    /// For a failure that no flight knows of.
-    fn note_trouble(&self, obstacle: Obstacle) {
-        let (parts, actor) = (self.parts.clone(), self.wake.actor.clone());
-        if !parts.history.has_room_for_trouble(&actor) {
+    /// Adds a failure that no flight knows of to the actor's history, at a limited rate.
+    fn record_failure(&self, obstacle: Obstacle) {
+        let (replica, actor) = (self.replica.clone(), self.wake.actor.clone());
+        if !replica.history.allow_failure_entry(&actor) {
             return;
         }
         let is_broken = obstacle.reason == Reason::ActorFailed;
-        let trouble = Happening::for_request(What::WakeFailed, &self.wake.trace, Some(obstacle));
-        if parts.lookups.is_real(&actor) || (is_broken && parts.history.has_room_for_stranger()) {
-            self.parts.spawn_work(async move { parts.history.add(&actor, trouble).await });
+        let entry =
+            HistoryEntry::for_request(HistoryKind::WakeFailed, &self.wake.trace, Some(obstacle));
+        if replica.gate(&actor).is_real(&actor)
+            || (is_broken && replica.history.allow_unknown_name_entry())
+        {
+            self.replica.spawn_work(async move { replica.history.add(&actor, entry).await });
         } else {
-            parts.history.add_here(&actor, trouble);
+            replica.history.add_here(&actor, entry);
         }
     }
 
@@ -279,13 +364,11 @@ impl Request<'_> {
     }
 }
 
-impl Drop for Request<'_> {
-    // Here, so that a request whose client has left is counted too.
+impl Drop for HeldRequest<'_> {
+    // The event is recorded on drop, so that a request whose client has left is counted too.
     fn drop(&mut self) {
-        let held = (self.waited || self.passenger.is_some()).then(|| self.arrived.elapsed());
-        self.parts
-            .outside
-            .observer
-            .record(Event::RequestEnded { outcome: self.outcome.take(), held });
+        let held = (self.waited || self.waiter.is_some()).then(|| self.arrived.elapsed());
+        let outcome = self.outcome.take();
+        self.replica.deps.observer.record(Event::RequestEnded { outcome, held });
     }
 }

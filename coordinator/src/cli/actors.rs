@@ -1,20 +1,24 @@
-//! `rouse ls` and `rouse why`.
+//! The commands `rouse ls` and `rouse why`. Both read `/actors` from a replica's admin port through
+//! [`AdminClient`], and print the reply for a terminal or as JSON.
 
 use std::{
     collections::BTreeMap,
     time::{Duration, SystemTime},
 };
 
-use rouse_core::history::{Happening, What};
+use http::HeaderMap;
+use rouse_core::{
+    StartProgress,
+    history::{HistoryEntry, HistoryKind},
+};
 use rouse_proto::ActorId;
+use rouse_system::{printable, span, without_colours};
 use serde_json::json;
 
-use super::{admin_client::AdminClient, table::table};
-use crate::{
-    output::{printable, span, without_colours},
-    server::actors::{Actor, Page, State},
-};
+use super::{admin_client::AdminClient, operator_token::OperatorToken, table::table};
+use crate::server::actors::{ActorPage, ActorSummary, SummaryState};
 
+/// The flags of `rouse ls`, which lists the actors and what each is doing.
 #[derive(clap::Args)]
 pub struct ListFlags {
     #[command(flatten)]
@@ -25,11 +29,12 @@ pub struct ListFlags {
 }
 
 impl ListFlags {
+    /// Reads every page of `/actors`, and returns the text to print.
     pub async fn run(self) -> anyhow::Result<String> {
-        // A scan may bring an actor up twice.
+        // A scan of the store may return an actor twice, so the actors are collected by name.
         let (mut actors, mut path) = (BTreeMap::new(), "/actors".to_owned());
         let manages_sleep = loop {
-            let (page, _) = self.admin.get::<Page>(&path).await?;
+            let (page, _) = self.admin.get::<ActorPage>(&path, HeaderMap::new()).await?;
             for actor in page.actors {
                 actors.entry(actor.actor.clone()).or_insert(actor);
             }
@@ -51,7 +56,8 @@ impl ListFlags {
     }
 }
 
-fn row(actor: &Actor) -> [String; 5] {
+/// Returns an actor's cells under the headings ACTOR, STATE, USE, SLEEPS and NOTE.
+fn row(actor: &ActorSummary) -> [String; 5] {
     let usage = match actor.unused_ms {
         Some(_) if actor.in_use => "in use".into(),
         Some(unused) => format!("idle {}", span(unused)),
@@ -59,67 +65,83 @@ fn row(actor: &Actor) -> [String; 5] {
     };
     let sleeps = match actor.sleeps_in_ms {
         Some(time) => format!("in {}", span(time)),
-        None if actor.state == State::Awake => "never".into(),
+        None if actor.state == SummaryState::Awake => "never".into(),
         None => "-".into(),
     };
     let state = format!("{:?}", actor.state).to_lowercase();
     [actor.actor.to_string(), state, usage, sleeps, actor.note.clone().unwrap_or_default()]
 }
 
+/// The flags of `rouse why`, which shows one actor's state, history and last output.
 #[derive(clap::Args)]
 pub struct WhyFlags {
-    /// space/name, or name alone
+    /// The actor to show: space/name, or name alone
     actor: ActorId,
     #[command(flatten)]
     admin: AdminClient,
+    #[command(flatten)]
+    token: OperatorToken,
     /// Print the result as JSON
     #[arg(long)]
     json: bool,
 }
 
 impl WhyFlags {
+    /// Asks a replica about the actor, and returns the text to print.
     pub async fn run(self) -> anyhow::Result<String> {
-        let (actor, json) = self.admin.get::<Actor>(&format!("/actors/{}", self.actor)).await?;
+        let (actor, json) = self
+            .admin
+            .get::<ActorSummary>(&format!("/actors/{}", self.actor), self.token.headers()?)
+            .await?;
         if self.json {
             return Ok(json);
         }
         let [name, state, usage, sleeps, note] = row(&actor);
         let mut facts = vec![state];
-        if actor.state == State::Awake {
+        if actor.state == SummaryState::Awake {
             facts.extend([usage, format!("sleeps {sleeps}")]);
         }
         facts.extend(Some(note).filter(|note| !note.is_empty()));
-        let summary = printable(&format!("{name}: {}", facts.join("; "))) + "\n";
-        let story = match actor.history.unwrap_or_default().as_slice() {
+        let mut summary = printable(&format!("{name}: {}", facts.join("; "))) + "\n";
+        if let Some(StartProgress { waited_ms, obstacle, fix }) = &actor.start {
+            summary += &format!(
+                "It has been starting for {}: {}\n",
+                span(*waited_ms),
+                printable(obstacle)
+            );
+            summary.extend(fix.iter().map(|fix| format!("Likely fix: {}\n", printable(fix))));
+        }
+        let mut text = match actor.history.unwrap_or_default().as_slice() {
+            [] if actor.start.is_some() => summary,
             [] => summary + "Nothing has happened to it in the last day.\n",
             history => {
                 let heading = ["WHEN", "WHAT", "CALL", "READY", "BY", "CAUSED BY", "ERROR"];
                 summary + &table(heading, history.iter().map(line))
             }
         };
-        Ok(match actor.output.unwrap_or_default().as_slice() {
-            [] => story,
-            lines => {
-                let lines =
-                    lines.iter().map(|line| format!("  {}\n", printable(&without_colours(line))));
-                format!("{story}\nIts last output:\n{}", lines.collect::<String>())
+        if let Some(lines) = actor.output.filter(|lines| !lines.is_empty()) {
+            text += "\nIts last output:\n";
+            for line in lines {
+                text += &format!("  {}\n", printable(&without_colours(&line)));
             }
-        })
+        }
+        Ok(text)
     }
 }
 
-fn line(happening: &Happening) -> [String; 7] {
-    let Happening { trigger, request_id, reason, error, .. } = happening;
-    let at = SystemTime::UNIX_EPOCH + Duration::from_millis(happening.at_ms);
-    let what = match happening.what {
-        What::Woke => "woke",
-        What::WakeFailed => "wake failed",
-        What::WakeAbandoned => "not ready in time",
-        What::Slept => "slept",
-        What::KeptAwake => "kept awake",
-        What::SleepFailed => "sleep failed",
-        What::Exited => "stopped by itself",
-        What::Other => "?",
+/// Returns the cells of one row in the table of an actor's history.
+fn line(entry: &HistoryEntry) -> [String; 7] {
+    let HistoryEntry { trigger, request_id, reason, error, .. } = entry;
+    let at = SystemTime::UNIX_EPOCH + Duration::from_millis(entry.at_ms);
+    let what = match entry.what {
+        HistoryKind::Woke => "woke",
+        HistoryKind::WakeFailed => "wake failed",
+        HistoryKind::WakeAbandoned => "not ready in time",
+        HistoryKind::Slept => "slept",
+        HistoryKind::KeptAwake => "kept awake",
+        HistoryKind::SleepFailed => "sleep failed",
+        HistoryKind::Exited => "stopped by itself",
+        HistoryKind::Other => "?",
     };
     let joined = |parts: [&Option<String>; 2], between| {
         parts.into_iter().flatten().cloned().collect::<Vec<_>>().join(between)
@@ -127,9 +149,9 @@ fn line(happening: &Happening) -> [String; 7] {
     [
         humantime::format_rfc3339_seconds(at).to_string(),
         what.into(),
-        happening.call_ms.map_or("-".into(), span),
-        happening.ready_ms.map_or("-".into(), span),
-        happening.node.clone(),
+        entry.call_ms.map_or("-".into(), span),
+        entry.ready_ms.map_or("-".into(), span),
+        entry.node.clone(),
         joined([trigger, request_id], " id "),
         joined([reason, error], ": "),
     ]

@@ -1,59 +1,25 @@
-//! Calling a replica's gRPC port.
+//! A client for a replica's gRPC port, which `rouse wake` and `rouse sleep` use. Without
+//! `--coordinator`, it looks for a `rouse run` on this machine through [`RunInfo`].
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, anyhow, bail};
 use hyper_util::client::legacy::Client;
+use rouse_gateway::CoordinatorTls;
 use rouse_proto::v1::coordinator_client;
+use rouse_system::{Connector, Dialer, HostPort, printable, tls};
 use tokio::time::timeout;
 use tonic::{Code, Request, Response, Status, body::Body};
 
-use super::values;
-use crate::{
-    net::{
-        Connector, Dialer, FlagFile, HostPort,
-        tls::{self, Identity},
-    },
-    output::printable,
-    run::Record,
-};
+use crate::run::RunInfo;
 
-/// Beyond a call's own time, for connecting and for the reply. Only after that is the coordinator
-/// to blame.
+/// The time allowed beyond a call's own deadline, for connecting and for the reply to arrive. Only
+/// after this time does the client report that the coordinator gave no answer.
 const TRAVEL_TIME: Duration = Duration::from_secs(2);
 
 type Stub = coordinator_client::CoordinatorClient<Client<Connector, Body>>;
 
-#[derive(clap::Args)]
-#[command(next_help_heading = "TLS")]
-pub struct CoordinatorTls {
-    /// Use TLS to the coordinator, and trust these CA certificates
-    #[arg(long, value_name = "FILE")]
-    coordinator_ca: Option<PathBuf>,
-    /// Certificate chain shown to the coordinator
-    #[arg(long, value_name = "FILE", requires = "coordinator_ca")]
-    coordinator_cert: Option<PathBuf>,
-    /// Its key [default: in the certificate's file]
-    #[arg(long, value_name = "FILE", requires = "coordinator_cert")]
-    coordinator_key: Option<PathBuf>,
-    /// Name in the coordinator's certificate [default: its host]
-    #[arg(long, value_name = "NAME", requires = "coordinator_ca", value_parser = values::server_name)]
-    pub coordinator_server_name: Option<String>,
-}
-
-impl CoordinatorTls {
-    pub fn ca(&self) -> Option<FlagFile> {
-        FlagFile::given("--coordinator-ca", self.coordinator_ca.as_ref())
-    }
-
-    pub fn identity(&self) -> Option<Identity> {
-        Identity::given(
-            FlagFile::given("--coordinator-cert", self.coordinator_cert.as_ref()),
-            FlagFile::given("--coordinator-key", self.coordinator_key.as_ref()),
-        )
-    }
-}
-
+/// The flags that say which replica a command calls, and with which TLS settings.
 #[derive(clap::Args)]
 pub struct CoordinatorClient {
     /// Any replica's --listen [default: 127.0.0.1:7400]. A `rouse run` is found by itself
@@ -64,14 +30,15 @@ pub struct CoordinatorClient {
 }
 
 impl CoordinatorClient {
+    /// Connects to the replica, and makes one call by passing `message` to `method`. `time` is sent
+    /// as the call's gRPC deadline. A failure becomes an error that names the replica's address.
     pub async fn call<In, Out>(
         &self,
         message: In,
         time: Duration,
         method: impl AsyncFnOnce(&mut Stub, Request<In>) -> Result<Response<Out>, Status>,
     ) -> anyhow::Result<Out> {
-        let find =
-            || Record::find(|run| run.grpc, ([127, 0, 0, 1], 7400).into()).map(HostPort::from);
+        let find = || RunInfo::find(|run| run.grpc, 7400);
         let peer = &self.coordinator.clone().map_or_else(find, Ok).context("--coordinator")?;
         let tls = self.tls.ca().map(|ca| tls::client(Some(ca), self.tls.identity(), Some(b"h2")));
         let dialer = Dialer {
@@ -85,9 +52,6 @@ impl CoordinatorClient {
         request.set_timeout(time);
         match timeout(time + TRAVEL_TIME, method(&mut stub, request)).await {
             Ok(Ok(reply)) => Ok(reply.into_inner()),
-            Ok(Err(status)) if status.code() == Code::Unimplemented => {
-                Err(anyhow!("it is too old for this command"))
-            }
             Ok(Err(status)) if status.code() == Code::PermissionDenied => {
                 bail!("the coordinator at {peer} refused: {}", printable(status.message()))
             }

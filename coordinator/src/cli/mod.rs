@@ -1,12 +1,15 @@
-//! The command line.
+//! The command line. `main` calls [`run()`], which parses the arguments and runs one subcommand.
+//! Each subcommand has a module here that defines its flags and calls the rest of Rouse.
 
 mod actors;
 mod admin_client;
-mod backend_flags;
 mod check;
 mod coordinator_client;
 mod doctor;
 mod envoy_config;
+mod logs;
+mod operator_token;
+mod release;
 mod run;
 mod sections;
 mod serve;
@@ -16,64 +19,74 @@ mod store_flags;
 mod table;
 mod wake;
 
-use std::{ffi::OsString, fs, path::PathBuf};
+use std::{fs, path::PathBuf};
 
-use clap::{CommandFactory, Parser};
+use clap::{CommandFactory, FromArgMatches, Parser};
+use rouse_catalog::{Settings, Source};
+use rouse_system::{keeper, print};
 
-use self::sections::Part;
-use crate::{
-    output::print,
-    process::keeper,
-    settings::{Settings, Source},
-    values,
-};
+use self::sections::{ConfigSection, check_companions};
 
 /// Holds requests for sleeping actors in Envoy, wakes them, and puts idle ones to sleep.
 #[derive(Parser)]
 #[command(name = "rouse", version)]
 enum Command {
     /// Run Envoy, a coordinator and your programs, from one command or one file
-    Run(run::Flags),
+    Run(run::RunFlags),
     /// Validate a rouse.yaml, and list its actors
-    Check(check::Flags),
+    Check(check::CheckFlags),
     /// Run a coordinator
-    Serve(serve::Flags),
+    Serve(serve::CoordinatorConfig),
     /// Print a complete Envoy bootstrap
-    EnvoyConfig(envoy_config::Flags),
+    EnvoyConfig(envoy_config::EnvoyConfigFlags),
     /// List the resumes under way on all replicas
-    Status(status::Flags),
+    Status(status::StatusFlags),
     /// List the actors that are awake or changing
     Ls(actors::ListFlags),
     /// Show an actor's recent wakes, sleeps and failures
     Why(actors::WhyFlags),
+    /// Print a program's or a container's output
+    Logs(logs::LogsFlags),
     /// Wake actors and print their addresses
-    Wake(wake::Flags),
+    Wake(wake::WakeFlags),
     /// Put an actor to sleep now, without failing a request
-    Sleep(sleep::Flags),
+    Sleep(sleep::SleepFlags),
+    /// Stop an actor and start it again, without failing a request
+    Restart(sleep::RestartFlags),
     /// Check that Valkey and a backend do what Rouse needs
-    Doctor(doctor::Flags),
+    Doctor(doctor::DoctorFlags),
+    /// Before removing Rouse from Kubernetes: scale up what sleeps, and delete what Rouse stored
+    Release(release::ReleaseFlags),
     /// Print a completion script
     Completions { shell: clap_complete::Shell },
-    /// Be the parent of an actor's program
-    #[command(hide = true)]
-    Keep { folder: PathBuf },
 }
 
+/// Parses the process's arguments, and runs the subcommand that they name to its end.
 pub fn run() -> anyhow::Result<()> {
-    let mut arguments: Vec<_> = std::env::args_os().collect();
-    let settings = add_flags_from_file(&mut arguments)?;
-    match Command::parse_from(arguments) {
+    // `rouse keep FOLDER` is the parent of an actor's program. It runs at every start of one, which
+    // building the parser would delay.
+    if let [_, command, folder] = &std::env::args_os().collect::<Vec<_>>()[..]
+        && command == "keep"
+    {
+        return keeper::run(folder.as_ref());
+    }
+    let (command, settings) = command_with_file()?;
+    let matches = command.get_matches();
+    matches.subcommand().map_or(Ok(()), |(_, flags)| check_companions(flags))?;
+    match Command::from_arg_matches(&matches)? {
         Command::Run(flags) => block_on(flags.run()),
         Command::Check(flags) => print(&flags.run()?),
-        Command::Keep { folder } => keeper::run(&folder),
         Command::Serve(flags) => block_on(flags.run(settings)),
-        Command::EnvoyConfig(flags) => print(&flags.render()?),
+        Command::EnvoyConfig(flags) => print(&flags.run(settings)?),
         Command::Status(flags) => print(&block_on(flags.run())?),
         Command::Ls(flags) => print(&block_on(flags.run())?),
         Command::Why(flags) => print(&block_on(flags.run())?),
         Command::Sleep(flags) => block_on(flags.run()),
+        Command::Restart(flags) => block_on(flags.run()),
+        Command::Logs(flags) => block_on(flags.run()),
         Command::Wake(flags) => block_on(flags.run()),
         Command::Doctor(flags) => block_on(flags.run()),
+        Command::Release(flags) => print(&block_on(flags.run())?),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Command::command(), "rouse", &mut script);
@@ -82,24 +95,31 @@ pub fn run() -> anyhow::Result<()> {
     }
 }
 
-/// For the commands that have a section in the file, if they are given one.
-fn add_flags_from_file(arguments: &mut Vec<OsString>) -> anyhow::Result<Option<Settings>> {
-    let (part, given) = match &arguments[..] {
-        [_, name, given @ ..] if name == "serve" => (Part::Coordinator, given),
-        [_, name, given @ ..] if name == "envoy-config" => (Part::Gateway, given),
-        _ => return Ok(None),
+/// Returns the command line's parser. If the command is given a `rouse.yaml` that has a section for
+/// it, the parser has that section as its defaults, and the file is returned too.
+fn command_with_file() -> anyhow::Result<(clap::Command, Option<Settings>)> {
+    let (command, arguments) = (Command::command(), std::env::args_os().skip(1));
+    let (name, section) = match std::env::args_os().nth(1) {
+        Some(name) if name == "serve" => ("serve", ConfigSection::Coordinator),
+        Some(name) if name == "envoy-config" => ("envoy-config", ConfigSection::Gateway),
+        _ => return Ok((command, None)),
     };
-    let matches = part.command().ignore_errors(true).try_get_matches_from(given).ok();
-    let path = |id| matches.as_ref()?.try_get_one::<PathBuf>(id).ok()?;
-    let Some(file) = path("config") else { return Ok(None) };
-    // The copy is what was in force, and the file is read again at once.
+    let own = command.find_subcommand(name).cloned().unwrap_or_default();
+    let flags = own.clone().ignore_errors(true).try_get_matches_from(arguments).unwrap_or_default();
+    let path = |id| flags.try_get_one::<PathBuf>(id).ok()?;
+    let Some(file) = path("config") else { return Ok((command, None)) };
+    // The last good copy holds the settings that were in force, so it wins over the file. The
+    // reloader reads the file itself as soon as the coordinator has started.
     let copy = path("last_good").and_then(|copy| fs::read_to_string(copy).ok());
-    let copy = copy.and_then(|text| Source::new(file, text).and_then(Settings::parse).ok());
-    let settings = copy.map_or_else(|| Settings::load(file), Ok)?;
-    arguments.extend(part.flags(&settings, given)?);
-    Ok(Some(settings))
+    let copy = copy.and_then(|text| Source::new(file, text).and_then(Settings::parse_again).ok());
+    let is_restart = matches!(flags.try_get_one("restarted"), Ok(Some(true)));
+    let parse = if is_restart { Settings::parse_again } else { Settings::parse };
+    let settings = copy.map_or_else(|| parse(Source::read(file)?), Ok)?;
+    let own = section.with_defaults(own, &settings)?;
+    Ok((command.mut_subcommand(name, |_| own), Some(settings)))
 }
 
+/// Runs an async subcommand on a Tokio runtime of its own.
 fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
     let runtime = tokio::runtime::Runtime::new()?;
     let result = runtime.block_on(work);

@@ -1,40 +1,41 @@
-//! `rouse run`: works out what to start.
+//! The command `rouse run`. This module turns the flags and `rouse.yaml` into a [`RunConfig`], with
+//! a state folder, ports, an Envoy bootstrap and the arguments of `rouse serve`. It then calls
+//! [`supervise`], which starts the processes and keeps them running.
 
 use std::{
     env,
-    ffi::OsString,
     net::{Ipv4Addr, SocketAddr, TcpListener},
     path::{Path, PathBuf, absolute},
 };
 
 use anyhow::{Context, bail};
+use rouse_backends::missing_program;
+use rouse_catalog::{ListedName, Listing, Platform, Settings, Source, default_file, values};
+use rouse_gateway::{
+    AdminAddress, GatewayConfig,
+    module::{FilterHost, FilterModule},
+    version::EnvoyVersion,
+};
+use rouse_system::{Digest, Port, state};
 use serde_json::json;
 
 use super::{
     check::warnings,
-    envoy_config,
-    sections::{Part, flag_with},
-    serve, values,
+    sections::{ConfigSection, flag_with},
+    serve::CoordinatorConfig,
 };
-use crate::{
-    backend::command::missing_program,
-    envoy::{
-        module::{EMBEDDED, FilterHost, Module},
-        version::EnvoyVersion,
-    },
-    process::Port,
-    run::{Plan, Record, supervise},
-    settings::{Listing, Name, Platform, Settings, Source},
-    state,
-};
+use crate::run::{LAST_GOOD_FILE, RunConfig, RunInfo, StateFolder, supervise};
 
-const USUAL_FILE: &str = "rouse.yaml";
+const DEFAULT_FILE: &str = "rouse.yaml";
+/// The file in the state folder that holds a config which was generated from the flags.
 const GENERATED_FILE: &str = "from-the-command-line.yaml";
+/// The most lines about actors in the banner that is printed at the start.
 const MOST_SHOWN: usize = 20;
 
+/// The flags of `rouse run`.
 #[derive(clap::Args)]
-pub struct Flags {
-    /// [default: ./rouse.yaml]
+pub struct RunFlags {
+    /// The rouse.yaml to run, which may be called rouse.yml [default: ./rouse.yaml]
     #[arg(long, env = "ROUSE_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
     /// Where clients connect [default: 127.0.0.1:8080]
@@ -46,7 +47,7 @@ pub struct Flags {
     /// When the program is ready: tcp, http, http:/PATH, none or exec:COMMAND [default: tcp]
     #[arg(long, value_name = "CHECK", requires = "program", value_parser = |text: &str| values::actor_ready_check(text).map(|_| text.to_owned()))]
     ready: Option<String>,
-    /// What runs the actors that no file lists
+    /// What runs the actors that have no `command`, `container` or `backend`
     #[arg(long, value_name = "URL", conflicts_with = "program")]
     backend: Option<String>,
     /// Envoy 1.37.6, 1.38.4, 1.39.1 or later [default: envoy, from PATH]
@@ -61,60 +62,60 @@ pub struct Flags {
     /// The Wasm module [default: as for envoy-config]
     #[arg(long, value_name = "PATH")]
     wasm: Option<PathBuf>,
-    /// Where to keep its files [default: one for each config, in the user's state folder]
+    /// Where the run keeps its files [default: one for each config, in the user's state folder]
     #[arg(long, env = "ROUSE_STATE_DIR", value_name = "DIR")]
     state_dir: Option<PathBuf>,
-    /// One actor, `app`, for every host. {port} is filled in, and PORT is set
+    /// A program to run as one actor, `app`, for every host. {port} is filled in, and PORT is set
     #[arg(last = true, conflicts_with = "config")]
     program: Vec<String>,
 }
 
-impl Flags {
+impl RunFlags {
+    /// Locks the state folder, and runs Envoy and a coordinator until SIGTERM or SIGINT.
     pub async fn run(self) -> anyhow::Result<()> {
         let (settings, is_generated) = self.settings()?;
         let mut serve_flags = vec![flag_with("--config", &settings.source.path)];
         serve_flags.extend(self.idle.iter().map(|idle| flag_with("--idle", idle)));
         serve_flags.extend(self.backend.iter().map(|url| flag_with("--backend", url)));
-        let serve: serve::Flags = Part::Coordinator.parse(&settings, &serve_flags)?;
+        let mut serve: CoordinatorConfig = ConfigSection::Coordinator.read(&settings)?;
+        serve.backend.backend = self.backend.clone().or(serve.backend.backend);
         serve.check(&settings)?;
         let envoy = self.envoy()?;
 
         let folder = absolute(match self.state_dir.as_ref().or(serve.state_dir.as_ref()) {
             Some(folder) => folder.clone(),
-            None if is_generated => state::home()?.join(state::digest((
-                env::current_dir()?,
-                &self.program,
-                &self.backend,
-            ))),
+            None if is_generated => {
+                let digest = Digest::default().path(&env::current_dir()?).texts(&self.program);
+                state::home()?.join(digest.texts(self.backend.as_slice()).name())
+            }
             None => state::folder_for(&settings.source.path)?,
         })?;
-        let _lock = state::occupy(&folder)?;
-        let last_good = folder.join("last-good.yaml");
-        state::replace(&last_good, &settings.source.text)?;
+        let lock = state::occupy(&folder)?;
+        let last_good = folder.join(LAST_GOOD_FILE);
+        let unwritable = || format!("--state-dir: cannot write in {}", folder.display());
+        state::replace(&last_good, &settings.source.text).with_context(unwritable)?;
         if is_generated {
             state::replace(&folder.join(GENERATED_FILE), &settings.source.text)?;
             serve_flags[0] = flag_with("--config", folder.join(GENERATED_FILE));
         }
 
-        // An Envoy that has outlived the last run can be kept only if nothing changes for it.
-        let last = Record::left_in(&folder);
+        // The last run's ports are used again, since an Envoy that has outlived that run can be
+        // kept only if its bootstrap does not change.
+        let last = RunInfo::left_in(&folder);
         let is_set = |key: &str| {
             settings.coordinator.contains_key(key)
                 || env::var_os(format!("ROUSE_{}", key.to_uppercase())).is_some()
         };
-        let grpc = inner_port(
-            is_set("listen").then_some(serve.listen),
-            last.as_ref().map(|last| last.grpc),
-        )?;
-        let admin = inner_port(
-            is_set("admin_listen").then_some(serve.admin_listen),
-            last.map(|last| last.admin),
-        )?;
+        let given = |key, address| is_set(key).then_some(address);
+        let grpc = inner_port(given("listen", serve.listen), last.as_ref().map(|run| run.grpc))?;
+        let admin =
+            inner_port(given("admin_listen", serve.admin_listen), last.map(|run| run.admin))?;
         serve_flags.extend([
             flag_with("--listen", grpc.0.to_string()),
             flag_with("--admin-listen", admin.0.to_string()),
             flag_with("--state-dir", &folder),
             flag_with("--last-good", last_good),
+            "--supervised".into(),
         ]);
         serve_flags.extend((!is_set("log_format")).then(|| "--log-format=plain".into()));
 
@@ -126,38 +127,34 @@ impl Flags {
             version.check_is_safe()?;
         }
         let home = settings.source.folder.canonicalize()?;
-        let record = Record { home, grpc: reachable(grpc.0), admin: reachable(admin.0) };
+        let info = RunInfo { home, grpc: reachable(grpc.0), admin: reachable(admin.0) };
         warnings(&settings).iter().for_each(|warning| eprintln!("warning: {warning}"));
-        supervise(Plan {
-            greeting: greeting(&settings, &gateway, &record),
-            listens: [gateway.listen]
-                .into_iter()
-                .chain(gateway.tcp.iter().map(|tcp| tcp.listen))
-                .collect(),
+        let tcp_listens = gateway.tcp.iter().map(|tcp| tcp.listen);
+        let certificates = gateway.tls.certificate_files();
+        supervise(RunConfig {
+            banner: banner(&settings, &gateway, &info),
+            listens: [gateway.listen].into_iter().chain(tcp_listens).collect(),
             envoy_admin: gateway.admin.clone(),
-            certificates: gateway
-                .certificate_files()
-                .iter()
-                .map(absolute)
-                .collect::<Result<_, _>>()?,
-            sds_folder: absolute(&gateway.sds_dir)?,
+            certificates: certificates.iter().map(absolute).collect::<Result<_, _>>()?,
+            sds_folder: absolute(&gateway.tls.sds_dir)?,
             bootstrap: gateway.render()?,
-            folder,
+            folder: StateFolder::new(folder, lock),
             envoy,
             serve_flags,
-            record,
+            info,
         })
         .await
     }
 
-    /// And whether it was made up from the flags.
+    /// Returns the settings to run with, and whether they were generated from the flags instead of
+    /// being read from a file.
     fn settings(&self) -> anyhow::Result<(Settings, bool)> {
-        let usual = Some(Path::new(USUAL_FILE)).filter(|file| file.exists());
-        let actors = match (&self.program[..], self.config.as_deref().or(usual)) {
+        let default = Some(default_file()).filter(|file| file.exists());
+        let actors = match (&self.program[..], self.config.as_deref().or(default)) {
             ([], Some(file)) => return Ok((Settings::load(file)?, false)),
             ([], None) if self.backend.is_some() => json!({}),
             ([], None) => bail!(
-                "there is no {USUAL_FILE} here; write one, or name a program: rouse run -- python3 -m http.server {{port}}"
+                "there is no {DEFAULT_FILE} here; write one, or name a program: rouse run -- python3 -m http.server {{port}}"
             ),
             (words, _) => {
                 let command = match words {
@@ -168,8 +165,8 @@ impl Flags {
             }
         };
         let text = format!("{:#}\n", json!({"actors": actors}));
-        let settings = Settings::parse(Source::new(Path::new(USUAL_FILE), text)?)?;
-        if let Some(Listing { name: Name::One(actor), spec, .. }) =
+        let settings = Settings::parse(Source::new(Path::new(DEFAULT_FILE), text)?)?;
+        if let Some(Listing { name: ListedName::One(actor), spec, .. }) =
             settings.directory.listings().next()
             && let Platform::Command(command) = &spec.platform
             && let Some(problem) = missing_program(command, actor, spec)
@@ -179,6 +176,7 @@ impl Flags {
         Ok((settings, true))
     }
 
+    /// Returns the absolute path of the Envoy program.
     fn envoy(&self) -> anyhow::Result<PathBuf> {
         let name = self.envoy.as_deref().unwrap_or(Path::new("envoy"));
         let found = which::which(name).ok().with_context(|| {
@@ -191,41 +189,44 @@ impl Flags {
         Ok(absolute(found?)?)
     }
 
+    /// Returns the gateway's settings: the file's `gateway` section, overridden by the flags and
+    /// completed with the defaults of `rouse run`.
     fn gateway(
         &self,
         settings: &Settings,
         folder: &Path,
         coordinator: SocketAddr,
-    ) -> anyhow::Result<envoy_config::Flags> {
-        let mut flags: Vec<OsString> = vec!["--directory".into()];
-        flags.extend(self.listen.map(|listen| flag_with("--listen", listen.to_string())));
-        flags.extend(self.wasm.iter().map(|wasm| flag_with("--wasm", wasm)));
-        flags.extend(self.module.iter().map(|module| flag_with("--module", module)));
-        let build = self.filter.and_then(|filter| clap::ValueEnum::to_possible_value(&filter));
-        flags.extend(build.map(|build| flag_with("--filter", build.get_name())));
-        let has = |key| settings.gateway.contains_key(key);
-        // Inline, it would take Envoy longer to start.
-        if self.wasm.is_none()
-            && !has("wasm")
-            && matches!(FilterHost::Wasm.find()?, Module::Embedded)
+    ) -> anyhow::Result<GatewayConfig> {
+        let mut gateway: GatewayConfig = ConfigSection::Gateway.read(settings)?;
+        gateway.add_actors(&settings.directory);
+        gateway.listen = self.listen.unwrap_or(gateway.listen);
+        gateway.filter = self.filter.unwrap_or(gateway.filter);
+        gateway.module = self.module.clone().or(gateway.module);
+        gateway.wasm = self.wasm.clone().or(gateway.wasm);
+        // Envoy would take longer to start with the module inside its config.
+        if gateway.wasm.is_none()
+            && let FilterModule::Embedded(bytes) =
+                FilterHost::Wasm.find(gateway.watches_tunnels())?
         {
-            let module = folder.join(format!("filter-{}.wasm", state::digest(EMBEDDED)));
-            state::replace(&module, EMBEDDED)?;
-            flags.push(flag_with("--wasm", module));
+            let module =
+                folder.join(format!("filter-{}.wasm", Digest::default().bytes(bytes).name()));
+            state::replace(gateway.wasm.insert(module), bytes)?;
         }
-        let given: envoy_config::Flags = Part::Gateway.parse(settings, &flags)?;
-        let hops = if given.listen.ip().is_loopback() { "1" } else { "0" };
-        let defaults = [
-            (has("coordinator"), flag_with("--coordinator", coordinator.to_string())),
-            // Relative, since the path of a socket must be short.
-            (has("admin"), "--admin=unix:envoy.sock".into()),
-            (has("trusted_hops"), flag_with("--trusted-hops", hops)),
-            (has("sds_dir"), flag_with("--sds-dir", folder.join("sds"))),
-            (has("waiting_page"), "--waiting-page".into()),
-            (has("max_hold") || has("fit_max_hold"), "--fit-max-hold".into()),
-        ];
-        flags.extend(defaults.into_iter().filter(|(is_set, _)| !is_set).map(|(_, flag)| flag));
-        let mut gateway: envoy_config::Flags = Part::Gateway.parse(settings, &flags)?;
+        // The settings below are the defaults of `rouse run`, for keys that the file leaves out.
+        let has = |key| settings.gateway.contains_key(key);
+        if !has("coordinator") {
+            gateway.coordinator = vec![coordinator.into()];
+        }
+        if !has("admin") {
+            // The path is relative, since that of a socket must be short.
+            gateway.admin = AdminAddress::Socket("envoy.sock".into());
+        }
+        if !has("sds_dir") {
+            gateway.tls.sds_dir = folder.join("sds");
+        }
+        gateway.trusted_hops.get_or_insert(gateway.listen.ip().is_loopback().into());
+        gateway.waiting_page |= !has("waiting_page");
+        gateway.fit_max_hold |= !has("max_hold") && !has("fit_max_hold");
         gateway.is_supervised = !has("coordinator");
         gateway.is_for_run = true;
         if gateway.listen.port() == 0 {
@@ -235,7 +236,9 @@ impl Flags {
     }
 }
 
-/// An address, and what keeps it from any other run.
+/// Chooses the address of one of the coordinator's ports: the one that the user `set`, or else the
+/// `last` run's port, or else a free one. Unless the user set it, the address comes with a
+/// reservation that keeps other runs from choosing the same port.
 fn inner_port(
     set: Option<SocketAddr>,
     last: Option<SocketAddr>,
@@ -247,13 +250,15 @@ fn inner_port(
     Ok((port.address(), Some(port)))
 }
 
+/// Returns the address at which a client on this machine reaches a listener.
 fn reachable(listen: SocketAddr) -> SocketAddr {
     if listen.ip().is_unspecified() { (Ipv4Addr::LOCALHOST, listen.port()).into() } else { listen }
 }
 
-fn greeting(settings: &Settings, gateway: &envoy_config::Flags, record: &Record) -> String {
+/// Returns the text that tells the user where Rouse and each of its actors can be reached.
+fn banner(settings: &Settings, gateway: &GatewayConfig, info: &RunInfo) -> String {
     let (scheme, port) =
-        (if gateway.tls_cert.is_some() { "https" } else { "http" }, gateway.listen.port());
+        (if gateway.tls.tls_cert.is_some() { "https" } else { "http" }, gateway.listen.port());
     let own = format!("{scheme}://{}/", reachable(gateway.listen));
     let line = |Listing { name, spec, .. }: &Listing| {
         let address = match spec.hosts.first()?.to_string().as_str() {
@@ -270,5 +275,5 @@ fn greeting(settings: &Settings, gateway: &envoy_config::Flags, record: &Record)
         0 => String::new(),
         more => format!("  and {more} more, which `rouse check` lists\n"),
     };
-    format!("Rouse is serving at {own}, with its status at http://{}/\n{shown}{rest}", record.admin)
+    format!("Rouse is serving at {own}, with its status at http://{}/\n{shown}{rest}", info.admin)
 }

@@ -1,23 +1,49 @@
-//! The file's `gateway` and `coordinator`, as flags. A flag wins over a variable, and a variable
-//! over the file.
+//! This module joins the `gateway` and `coordinator` sections of `rouse.yaml` to the typed config
+//! of their commands, `rouse envoy-config` and `rouse serve`. `rouse run`, `rouse check` and the
+//! reloader read or check the sections through it too.
+//!
+//! Each key becomes the default value of the flag with its name. A flag therefore wins over a
+//! variable, and a variable over the file, and all three go through the same parser.
 
 use std::ffi::OsString;
 
-use clap::{Arg, ArgAction, Command, ValueHint, error::ErrorKind, parser::ValueSource};
+use anyhow::bail;
+use clap::{Arg, ArgAction, ArgMatches, Args, Command, ValueHint};
+use rouse_catalog::{Problem, Section, Settings, Words, expand_home, unknown_key};
+use rouse_gateway::GatewayConfig;
 use serde_json::{Map, Value, json};
 
-use crate::settings::{Problem, Section, Settings, Words, unknown_key};
+use super::serve::CoordinatorConfig;
 
-/// A command that has a section.
+/// The settings that others depend on, each with the settings that mean nothing without it. Clap's
+/// own `requires` overlooks default values, and so would overlook the file.
+const COMPANIONS: &[(&str, &[&str])] = &[
+    ("backend_cert", &["backend_key"]),
+    ("connect_listen", &["substrate_connect_port"]),
+    ("coordinator_ca", &["coordinator_cert", "coordinator_server_name"]),
+    ("coordinator_cert", &["coordinator_key"]),
+    ("tls_cert", &["tls_client_ca", "tls_key"]),
+    ("tls_client_ca", &["tls_client_uri"]),
+    ("upstream_ca", &["upstream_cert", "upstream_uri_prefix"]),
+    ("upstream_cert", &["upstream_key"]),
+    ("valkey", &["valkey_ca", "valkey_cert", "valkey_server_name"]),
+    ("valkey_cert", &["valkey_key"]),
+];
+
+/// A section of `rouse.yaml` whose keys are the flags of a command.
 #[derive(Clone, Copy)]
-pub enum Part {
+pub enum ConfigSection {
+    /// The `gateway` section, with the flags of `rouse envoy-config`.
     Gateway,
+    /// The `coordinator` section, with the flags of `rouse serve`.
     Coordinator,
 }
 
-impl Part {
+impl ConfigSection {
+    /// Both sections, for code that checks or describes the whole file.
     pub const ALL: [Self; 2] = [Self::Gateway, Self::Coordinator];
 
+    /// Returns the section's top-level key in the file.
     pub fn key(self) -> &'static str {
         match self {
             Self::Gateway => "gateway",
@@ -25,15 +51,14 @@ impl Part {
         }
     }
 
-    pub fn command(self) -> Command {
-        use clap::Args;
-        let command = match self {
-            Self::Gateway => super::envoy_config::Flags::augment_args(Command::new("envoy-config")),
-            Self::Coordinator => super::serve::Flags::augment_args(Command::new("serve")),
-        };
-        command.no_binary_name(true)
+    fn flags(self) -> Command {
+        match self {
+            Self::Gateway => GatewayConfig::augment_args(Command::new("envoy-config")),
+            Self::Coordinator => CoordinatorConfig::augment_args(Command::new("serve")),
+        }
     }
 
+    /// Returns the keys and values that a file has in this section.
     pub fn section(self, settings: &Settings) -> &Section {
         match self {
             Self::Gateway => &settings.gateway,
@@ -41,45 +66,40 @@ impl Part {
         }
     }
 
-    /// The flags that the file adds to those that are `given`.
-    pub fn flags(self, settings: &Settings, given: &[OsString]) -> anyhow::Result<Vec<OsString>> {
-        let command = self.command();
-        let matches = command.clone().ignore_errors(true).try_get_matches_from(given).ok();
-        let mut flags = Vec::new();
+    /// Makes the section's keys the defaults of a command's flags. Each value is checked by itself,
+    /// so that an error can name its line.
+    pub fn with_defaults(
+        self,
+        mut command: Command,
+        settings: &Settings,
+    ) -> anyhow::Result<Command> {
         for (key, value) in self.section(settings) {
             let explain = |fix| settings.source.explain(Problem::new(&[self.key(), key], fix));
-            let own = as_flags(&command, key, value, settings).map_err(explain)?;
-            let source = matches.as_ref().and_then(|matches| matches.value_source(key));
-            if matches!(source, None | Some(ValueSource::DefaultValue)) {
-                flags.extend(own);
+            let values = checked_values(&command, key, value, settings).map_err(explain)?;
+            if !values.is_empty() {
+                command =
+                    command.mut_arg(key, |arg| arg.default_values(values).hide_default_value(true));
             }
         }
-        if matches!(self, Self::Gateway) {
-            let listeners = settings.directory.tcp_listeners().into_iter();
-            flags.extend(
-                listeners.map(|(listen, actor)| flag_with("--tcp", format!("{listen}={actor}"))),
-            );
-        }
-        Ok(flags)
+        Ok(command)
     }
 
-    /// `given`, and what the file adds.
-    pub fn parse<F: clap::FromArgMatches>(
-        self,
-        settings: &Settings,
-        given: &[OsString],
-    ) -> anyhow::Result<F> {
-        let all = [given, &self.flags(settings, given)?].concat();
-        let flags =
-            self.command().try_get_matches_from(all).and_then(|all| F::from_arg_matches(&all));
-        flags.map_err(|error| settings.source.explain(Problem::new(&[self.key()], gist(&error))))
+    /// Returns the typed config that the file and the variables give, with no flag.
+    pub fn read<Config: clap::FromArgMatches>(self, settings: &Settings) -> anyhow::Result<Config> {
+        let explain = |fix| settings.source.explain(Problem::new(&[self.key()], fix));
+        let matches = self.with_defaults(self.flags(), settings)?.try_get_matches_from([""]);
+        let matches = matches.map_err(|error| explain(summarize(&error)))?;
+        check_companions(&matches).map_err(|error| explain(error.to_string()))?;
+        Ok(Config::from_arg_matches(&matches)?)
     }
 
-    /// Each key by itself, since a flag may give what goes with it.
+    /// Checks that each of the section's keys is known and has a valid value. A key's companion is
+    /// not required here, since a flag may give it.
     pub fn check(self, settings: &Settings) -> anyhow::Result<()> {
-        self.flags(settings, &[]).map(drop)
+        self.with_defaults(self.flags(), settings).map(drop)
     }
 
+    /// Returns the section's JSON Schema, in which each key is described by its flag's help.
     pub fn schema(self) -> Value {
         let describe = |arg: &Arg| {
             let one = json!({"type": ["string", "number"]});
@@ -91,11 +111,12 @@ impl Part {
             schema["description"] = json!(arg.get_help().map(ToString::to_string));
             (arg.get_id().to_string(), schema)
         };
-        let keys: Map<_, _> = keys(&self.command()).map(describe).collect();
+        let keys: Map<_, _> = keys(&self.flags()).map(describe).collect();
         json!({"type": ["object", "null"], "properties": keys, "additionalProperties": false})
     }
 }
 
+/// Returns those of a command's flags that may be written as keys in the file.
 fn keys(command: &Command) -> impl Iterator<Item = &Arg> {
     let is_for_file = |arg: &&Arg| {
         !arg.is_hide_set() && !["config", "json", "parts"].contains(&arg.get_id().as_str())
@@ -103,7 +124,20 @@ fn keys(command: &Command) -> impl Iterator<Item = &Arg> {
     command.get_arguments().filter(is_for_file)
 }
 
-fn as_flags(
+/// Refuses a setting that is given without the one that it belongs to.
+pub fn check_companions(matches: &ArgMatches) -> anyhow::Result<()> {
+    let is_given = |id: &&str| matches.ids().any(|given| given == id);
+    for (needed, companions) in COMPANIONS.iter().filter(|(needed, _)| !is_given(needed)) {
+        if let Some(given) = companions.iter().copied().find(is_given) {
+            bail!(format!("--{given} needs --{needed}").replace('_', "-"));
+        }
+    }
+    Ok(())
+}
+
+/// Returns a key's values once its flag's parser has accepted each of them. A relative path is
+/// taken from the file's folder.
+fn checked_values(
     command: &Command,
     key: &str,
     value: &Words,
@@ -112,42 +146,34 @@ fn as_flags(
     let Some(arg) = keys(command).find(|arg| arg.get_id() == key) else {
         return Err(unknown_key(key, &keys(command).map(Arg::get_id).collect::<Vec<_>>()));
     };
-    let flag = format!("--{}", key.replace('_', "-"));
-    let values = match (arg.get_action(), value) {
-        (ArgAction::SetTrue, Words::One(word)) if word == "true" => return Ok(vec![flag.into()]),
-        (ArgAction::SetTrue, Words::One(word)) if word == "false" => return Ok(Vec::new()),
+    match (arg.get_action(), value) {
+        (ArgAction::SetTrue, Words::One(word)) if word == "true" || word == "false" => {
+            return Ok(vec![word.into()]);
+        }
         (ArgAction::SetTrue, _) => return Err("write true or false".into()),
         (ArgAction::Set, Words::List(_)) => return Err("write one value, and no list".into()),
-        _ => value.all(),
-    };
-    let with_value = |value: &String| match arg.get_value_hint() {
-        ValueHint::AnyPath => flag_with(&flag, settings.source.folder.join(value)),
-        _ => flag_with(&flag, value),
-    };
-    let flags: Vec<_> = values.iter().map(with_value).collect();
-    let alone =
-        Command::new("").no_binary_name(true).args(command.get_arguments().map(without_variable));
-    match alone.try_get_matches_from(&flags) {
-        Err(error)
-            if matches!(error.kind(), ErrorKind::ValueValidation | ErrorKind::InvalidValue) =>
-        {
-            Err(gist(&error))
-        }
-        _ => Ok(flags),
+        _ => {}
     }
+    // The flag is tried without its variable, so that a bad variable is not blamed on the file.
+    let mut alone = Command::new("").no_binary_name(true).arg(arg.clone().env(None));
+    let check = |text: &String| {
+        let value = match arg.get_value_hint() {
+            ValueHint::AnyPath => settings.source.folder.join(expand_home(text, None)).into(),
+            _ => OsString::from(text),
+        };
+        let flag = flag_with(&format!("--{}", key.replace('_', "-")), &value);
+        alone.try_get_matches_from_mut([flag]).map(|_| value).map_err(|error| summarize(&error))
+    };
+    value.all().iter().map(check).collect()
 }
 
-/// So that a bad variable is not blamed on the file.
-fn without_variable(arg: &Arg) -> Arg {
-    arg.clone().env(None)
-}
-
+/// Joins a flag and its value into the single argument `FLAG=VALUE`.
 pub fn flag_with(flag: &str, value: impl AsRef<std::ffi::OsStr>) -> OsString {
     [flag.as_ref(), "=".as_ref(), value.as_ref()].into_iter().collect()
 }
 
-/// Without clap's advice on usage.
-fn gist(error: &clap::Error) -> String {
+/// Returns clap's error message on one line, without its `error:` prefix and its advice on usage.
+fn summarize(error: &clap::Error) -> String {
     let text = error.to_string();
     let first_paragraph = text.split("\n\n").next().unwrap_or_default();
     first_paragraph.split_whitespace().skip(1).collect::<Vec<_>>().join(" ")

@@ -1,38 +1,28 @@
-//! `rouse serve`.
+//! The command `rouse serve`, which runs one coordinator replica. This module defines the replica's
+//! settings, builds the catalog, backends, stores and core from them, and hands the result to
+//! [`server::run`].
 
 use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
-use anyhow::{Context, ensure};
-use rouse_core::{
-    Coordinator, Surroundings,
-    backend::Backend,
-    config::{Config, OnStoreLoss, Policy},
-    ready::Prober,
+use anyhow::ensure;
+use clap::builder::BoolishValueParser;
+use rouse_backends::{ActorProber, AtExit, BackendConfig, Programs, Registry};
+use rouse_catalog::{AllowedHosts, Catalog, Settings, values};
+use rouse_core::{Config, Coordinator, Dependencies, OnStoreLoss, Policy};
+use rouse_system::{
+    BearerToken, Descriptors, FlagFile, state,
+    tls::{self, Identity},
 };
-use tokio::{
-    signal::unix::{SignalKind, signal},
-    sync::mpsc,
-};
+use rouse_valkey::ValkeyStore;
+use tokio::signal::unix::{SignalKind, signal};
 use tracing::{Level, warn};
 
-use super::{backend_flags::BackendFlags, sections::Part, store_flags::StoreFlags, values};
+use super::{sections::ConfigSection, store_flags::StoreFlags};
 use crate::{
-    backend::{
-        command::{Commands, Exits},
-        kubernetes::Discovery,
-    },
-    descriptors::Descriptors,
-    fleet::{Demands, Fleet, FleetBackend, Reloading, Remotes, Sources},
-    net::{
-        BearerToken, FlagFile,
-        tls::{self, Identity},
-    },
-    server::{self, Replica},
-    settings::{AllowedHosts, Settings},
-    state,
+    reload::{ActorConstraints, Reloader, review_changed_actors},
+    server::{self, Listeners, ServerState},
     stores::Stores,
-    telemetry::{Export, Metrics, logging},
-    valkey::ValkeyStore,
+    telemetry::{Metrics, TraceExport, logging},
 };
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -43,9 +33,10 @@ enum StoreLossMode {
     Proceed,
 }
 
+/// The settings of a coordinator. They are the flags of `rouse serve`, its ROUSE_* variables, and
+/// the keys under `coordinator` in `rouse.yaml`.
 #[derive(clap::Args)]
-#[command(mut_arg("backend", |backend| backend.required_unless_present("config")))]
-pub struct Flags {
+pub struct CoordinatorConfig {
     /// A rouse.yaml, for its actors and the flags under its `coordinator`
     #[arg(long, env = "ROUSE_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
@@ -55,22 +46,32 @@ pub struct Flags {
     /// A copy of the file as it was last applied, to start from
     #[arg(long, hide = true)]
     last_good: Option<PathBuf>,
-    /// Discovered actors may claim only this domain and hosts beneath it; it may hold {space}; repeatable
+    /// Leave the programs running at SIGTERM, since `rouse run` starts another coordinator
+    #[arg(long, hide = true)]
+    supervised: bool,
+    /// Start even if Docker or a waiting page has gone, since other actors depend on this start
+    #[arg(long, hide = true)]
+    restarted: bool,
+    /// Discovered actors may claim only this domain and hosts beneath it; it may hold {space};
+    /// repeatable
     #[arg(long, env = "ROUSE_ALLOW_HOSTS", value_name = "SUFFIX", value_delimiter = ',')]
     allow_hosts: Vec<AllowedHosts>,
-    /// gRPC: rouse.v1.Coordinator, health and reflection
+    /// Where to serve gRPC: rouse.v1.Coordinator, health and reflection
     #[arg(long, env = "ROUSE_LISTEN", value_name = "IP:PORT", default_value = "127.0.0.1:7400", value_parser = values::listen_address)]
     pub listen: SocketAddr,
-    /// HTTP: /healthz, /readyz, /metrics, /status and a status page
+    /// Where to serve HTTP: /healthz, /readyz, /metrics, /status and a status page
     #[arg(long, env = "ROUSE_ADMIN_LISTEN", value_name = "IP:PORT", default_value = "127.0.0.1:7401", value_parser = values::listen_address)]
     pub admin_listen: SocketAddr,
-    /// Shown as the lease holder; need not be unique [default: the host name]
+    /// Make a listener on 0.0.0.0 take IPv6 too, if this machine has it
+    #[arg(long, env = "ROUSE_DUAL_STACK", value_parser = BoolishValueParser::new())]
+    dual_stack: bool,
+    /// The name shown when this replica holds a lease; need not be unique [default: the host name]
     #[arg(long, env = "ROUSE_NODE_ID", value_name = "NAME", value_parser = node_id)]
     node_id: Option<String>,
     /// How long a frozen holder keeps its lease; at most 10s
     #[arg(long, env = "ROUSE_LEASE_TTL", value_name = "TIME", default_value = "2s", value_parser = values::lease_ttl)]
     lease_ttl: Duration,
-    /// After SIGTERM, calls still running by then are cut off
+    /// How long calls may go on after SIGTERM before they are cut off
     #[arg(long, env = "ROUSE_DRAIN_TIMEOUT", value_name = "TIME", default_value = "25s", value_parser = values::duration_or_zero)]
     drain_timeout: Duration,
     /// What to do while Valkey is down [default: hold; proceed for Substrate]
@@ -79,7 +80,7 @@ pub struct Flags {
     /// Requests that may wait, for a resume or a slow lookup
     #[arg(long, env = "ROUSE_MAX_WAITERS", value_name = "N", default_value = "20000", value_parser = values::limit)]
     max_waiters: usize,
-    /// The same, for one actor
+    /// Requests that may wait for any one actor
     #[arg(long, env = "ROUSE_MAX_WAITERS_PER_ACTOR", value_name = "N", default_value = "5000", value_parser = values::limit)]
     max_waiters_per_actor: usize,
     /// Resume calls at once; further actors queue
@@ -91,59 +92,58 @@ pub struct Flags {
     /// Certificate chain for --listen
     #[arg(long, env = "ROUSE_TLS_CERT", value_name = "FILE")]
     tls_cert: Option<PathBuf>,
-    /// Its key [default: in the certificate's file]
-    #[arg(long, env = "ROUSE_TLS_KEY", value_name = "FILE", requires = "tls_cert")]
+    /// Private key for --tls-cert [default: in the certificate's file]
+    #[arg(long, env = "ROUSE_TLS_KEY", value_name = "FILE")]
     tls_key: Option<PathBuf>,
     /// Admit only callers with a certificate from this CA
-    #[arg(long, env = "ROUSE_TLS_CLIENT_CA", value_name = "FILE", requires = "tls_cert")]
+    #[arg(long, env = "ROUSE_TLS_CLIENT_CA", value_name = "FILE")]
     tls_client_ca: Option<PathBuf>,
     /// A caller that sends this token may put actors to sleep. Without one, only a caller at
     /// 127.0.0.1 or ::1, or with a certificate from --tls-client-ca may
     #[arg(long, env = "ROUSE_OPERATOR_TOKEN_FILE", value_name = "FILE")]
     operator_token_file: Option<PathBuf>,
-    /// Logs go to standard error
+    /// The format of the logs, which go to standard error
     #[arg(long, env = "ROUSE_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
-    log_format: logging::Format,
-    /// error, warn, info or debug
+    log_format: logging::LogFormat,
+    /// How much to log: error, warn, info or debug
     #[arg(long, env = "ROUSE_LOG_LEVEL", value_name = "LEVEL", default_value = "info")]
     log_level: Level,
     /// Export traces by OTLP over gRPC, like http://127.0.0.1:4317
     #[arg(long, env = "ROUSE_OTLP_ENDPOINT", value_name = "URL", hide_env_values = true)]
     otlp_endpoint: Option<String>,
     #[command(flatten)]
-    backend: BackendFlags,
+    pub backend: BackendConfig,
     #[command(flatten)]
     store: StoreFlags,
 }
 
-impl Flags {
+impl CoordinatorConfig {
+    /// Checks that the backend's settings are valid, and that a coordinator with these settings can
+    /// run every actor in the file.
     pub fn check(&self, settings: &Settings) -> anyhow::Result<()> {
-        self.backend.backend.as_ref().map(|_| self.backend.url()).transpose()?;
-        self.demands().check(settings)
+        self.backend.chosen()?;
+        self.constraints().check(settings)
     }
 
-    fn demands(&self) -> Demands {
+    fn constraints(&self) -> ActorConstraints {
         let has_backend =
-            self.backend.backend.is_some() && self.backend.docker_projects().is_none();
-        Demands { has_backend, has_valkey: self.store.has_valkey() }
+            self.backend.backend.is_some() && !self.backend.traits().only_discovers_containers;
+        ActorConstraints { has_backend, has_valkey: self.store.has_valkey() }
     }
 
+    /// Starts the replica, and returns once a signal has made it drain. `settings` is the file that
+    /// `--config` names, if any.
     pub async fn run(self, settings: Option<Settings>) -> anyhow::Result<()> {
+        ensure!(
+            settings.is_some() || self.backend.backend.is_some(),
+            "give --backend, or --config with a rouse.yaml"
+        );
         let mut config = self.config(Descriptors::claim());
         settings.iter().try_for_each(|settings| self.check(settings))?;
-        let is_docker = self.backend.docker_projects().is_some();
-        if is_docker {
-            self.backend.url()?;
-            ensure!(
-                !self.store.has_valkey(),
-                "--valkey: remove it; containers are run by one replica only"
-            );
-        }
-        let cluster = self.backend.cluster().await?;
-        let usual: Option<Arc<dyn Backend>> = match &cluster {
-            Some(cluster) => Some(cluster.clone()),
-            None => self.demands().has_backend.then(|| self.backend.backend()).transpose()?,
-        };
+        ensure!(
+            !(self.backend.traits().only_discovers_containers && self.store.has_valkey()),
+            "--valkey: remove it; containers are run by one replica only"
+        );
         let valkey = self.store.valkey()?;
         let identity = Identity::given(
             FlagFile::given("--tls-cert", self.tls_cert.as_ref()),
@@ -154,98 +154,105 @@ impl Flags {
         let operator_token =
             FlagFile::given("--operator-token-file", self.operator_token_file.as_ref());
         let operator_token = operator_token.map(BearerToken::load).transpose()?;
-        let listeners = server::Listeners::bind(self.listen, self.admin_listen, tls)?;
-        let export = Export::start(self.otlp_endpoint.as_deref(), &config.node)?;
-        let _output = logging::start(self.log_format, self.log_level, export)?;
+        let grpc = server::bind("--listen", self.listen, self.dual_stack)?;
+        let listeners = Listeners {
+            grpc,
+            admin: server::bind("--admin-listen", self.admin_listen, self.dual_stack)?,
+            tls,
+        };
+        let export = TraceExport::start(self.otlp_endpoint.as_deref(), &config.node)?;
+        let _logging = logging::start(self.log_format, self.log_level, export)?;
         if config.max_concurrent_resumes < self.max_concurrent_resumes {
-            let lowered_to = config.max_concurrent_resumes;
             warn!(
-                lowered_to,
+                lowered_to = config.max_concurrent_resumes,
                 "too few file descriptors for --max-concurrent-resumes; raise `ulimit -Hn`"
             );
         }
 
-        let (exits, exited) = mpsc::unbounded_channel();
-        let fleet = (settings.is_some() || is_docker || cluster.is_some())
-            .then(|| self.fleet(settings.as_ref(), &config, usual.clone(), exits))
-            .transpose()?;
-        let (backend, prober): (Arc<dyn Backend>, Arc<dyn Prober>) = match &fleet {
-            Some(fleet) => (Arc::new(FleetBackend(fleet.clone())), fleet.clone()),
-            None => (usual.context("give --backend or --config")?, Arc::new(self.backend.prober())),
-        };
-        // Before the core asks for any policy.
-        if let (Some(fleet), Some(cluster)) = (&fleet, cluster) {
-            fleet.follow_kubernetes(Discovery::start(cluster).await?);
-        }
-        config.listed = fleet.clone().map(|fleet| fleet as _);
+        let file = settings.as_ref().map(|settings| settings.directory.clone()).unwrap_or_default();
+        let catalog = Catalog::new(file, self.allow_hosts.clone());
+        let programs =
+            settings.as_ref().map_or(Ok(None), |settings| self.programs(settings, &catalog))?;
+        let base = (*config.defaults).clone();
+        let (registry, discovery) =
+            Registry::open(self.backend.clone(), base, catalog.clone(), programs, self.restarted)
+                .await?;
+        config.listed = (settings.is_some() || discovery.is_some()).then(|| registry.clone() as _);
+        // If no actor has settings of its own, there is one backend and no choice to make.
+        let backend = registry
+            .default_backend()
+            .filter(|_| config.listed.is_none())
+            .unwrap_or(registry.clone());
+        // The catalog has to be complete before the core asks for any actor's policy.
+        discovery.into_iter().for_each(|discovery| catalog.follow(discovery));
         let stores = Stores::new(valkey.map(ValkeyStore::connect));
         let (metrics, node) = (Arc::new(Metrics::default()), config.node.clone());
-        let surroundings = Surroundings {
-            backend,
+        let dependencies = Dependencies {
+            backend: backend.clone(),
             store: stores.leases.clone(),
             records: stores.records.clone(),
             history: stores.history.clone(),
-            prober,
+            prober: Arc::new(ActorProber::new(&self.backend, catalog.clone())),
             observer: metrics.clone(),
             spawn: Arc::new(|task| drop(tokio::spawn(task))),
             seed: random_seed()?,
         };
-        let coordinator = Coordinator::new(config, surroundings);
-        if let Some(fleet) = &fleet {
-            fleet.start(&coordinator, exited);
-            fleet.follow_docker().await?;
-        }
-        if let (Some(fleet), Some(first)) = (&fleet, settings) {
-            let (demands, last_good) = (self.demands(), self.last_good.clone());
+        let coordinator = Coordinator::new(config, dependencies);
+        tokio::spawn(review_changed_actors(catalog.clone(), coordinator.clone()));
+        if let Some(first) = settings {
+            let (constraints, last_good) = (self.constraints(), self.last_good.clone());
             let check = Arc::new(move |new: &Settings| {
-                Part::ALL.into_iter().try_for_each(|part| part.check(new))?;
-                demands.check(new)
+                ConfigSection::ALL.into_iter().try_for_each(|section| section.check(new))?;
+                constraints.check(new)
             });
             let hangups = signal(SignalKind::hangup())?;
-            tokio::spawn(Reloading { first, check, last_good, hangups }.run(fleet.clone()));
+            tokio::spawn(Reloader { first, check, last_good, hangups }.run(catalog.clone()));
         }
-        let replica = Replica { node, coordinator, fleet, stores, metrics, operator_token };
+        let replica = ServerState {
+            node,
+            coordinator,
+            catalog,
+            backend,
+            registry,
+            is_wound_down: false.into(),
+            stores,
+            metrics,
+            operator_token,
+        };
         server::run(Arc::new(replica), listeners, self.drain_timeout).await
     }
 
-    fn fleet(
+    /// Opens the state folder in which running commands are tracked. Returns `None` if commands
+    /// cannot run here, as when Valkey is in use.
+    fn programs(
         &self,
-        settings: Option<&Settings>,
-        config: &Config,
-        usual: Option<Arc<dyn Backend>>,
-        exits: Exits,
-    ) -> anyhow::Result<Arc<Fleet>> {
-        let flags = self.backend.clone();
-        let remotes = Remotes::new(usual, Box::new(move |url| flags.backend_at(url)));
-        let commands = settings.filter(|_| !self.store.has_valkey()).map(|settings| {
-            let usual_folder = || state::folder_for(&settings.source.path);
-            Commands::open(&self.state_dir.clone().map_or_else(usual_folder, Ok)?, exits)
-        });
+        settings: &Settings,
+        catalog: &Arc<Catalog>,
+    ) -> anyhow::Result<Option<Arc<Programs>>> {
+        if self.store.has_valkey() {
+            return Ok(None);
+        }
+        let folder =
+            self.state_dir.clone().map_or_else(|| state::folder_for(&settings.source.path), Ok);
+        let at_exit = if self.supervised { AtExit::LeavePrograms } else { AtExit::StopPrograms };
+        let programs = folder.and_then(|folder| Programs::open(&folder, catalog.clone(), at_exit));
         // A file with no commands must work where nothing can be written.
-        let file = settings.map(|all| all.directory.clone()).unwrap_or_default();
-        let needs_commands = file.listings().any(|one| one.spec.is_command());
-        let commands = commands.filter(|opened| needs_commands || opened.is_ok()).transpose()?;
-        let (allowed_hosts, projects) = (self.allow_hosts.clone(), self.backend.docker_projects());
-        let sources = Sources { file, found: Vec::new(), allowed_hosts, projects };
-        Ok(Fleet::new(
-            sources,
-            (*config.defaults).clone(),
-            remotes,
-            commands,
-            self.backend.prober(),
-        ))
+        let has_commands = settings.directory.listings().any(|one| one.spec.command().is_some());
+        if has_commands { programs.map(Some) } else { Ok(programs.ok()) }
     }
 
+    /// Returns the core's config, with each limit on concurrent calls lowered to what the process's
+    /// file descriptors allow.
     fn config(&self, descriptors: Descriptors) -> Config {
         let host_name = || rustix::system::uname().nodename().to_string_lossy().into_owned();
         let on_store_loss = match self.on_store_loss {
             Some(StoreLossMode::Proceed) => OnStoreLoss::Proceed,
-            // ateapi has a lock of its own, so a second resume is harmless there.
-            None if self.backend.is_substrate() => OnStoreLoss::Proceed,
-            Some(StoreLossMode::Hold) | None => OnStoreLoss::Wait,
+            Some(StoreLossMode::Hold) => OnStoreLoss::Wait,
+            None => self.backend.policy().on_store_loss,
         };
         Config {
             node: self.node_id.clone().unwrap_or_else(host_name),
+            is_only_replica: !self.store.has_valkey(),
             lease_ttl: self.lease_ttl,
             lookup_timeout: self.backend.lookup_timeout,
             max_waiters: self.max_waiters,
@@ -263,12 +270,12 @@ impl Flags {
 }
 
 fn node_id(text: &str) -> Result<String, &'static str> {
-    let is_fit = (1..=253).contains(&text.len()) && !text.chars().any(char::is_control);
-    is_fit.then(|| text.to_owned()).ok_or("write 1 to 253 printable characters")
+    let is_valid = (1..=253).contains(&text.len()) && !text.chars().any(char::is_control);
+    is_valid.then(|| text.to_owned()).ok_or("write 1 to 253 printable characters")
 }
 
-/// From the operating system: lease owners come from it, and must differ between replicas that
-/// start at the same moment from the same image.
+/// Returns a seed from the operating system's random numbers. Lease owners are derived from the
+/// seed, and must differ between replicas that start at the same moment from the same image.
 fn random_seed() -> anyhow::Result<u64> {
     let mut seed = [0; 8];
     let filled = tls::provider().secure_random.fill(&mut seed);

@@ -1,17 +1,17 @@
-//! `rouse status`.
+//! The command `rouse status`. It reads `/status` from a replica's admin port through
+//! [`AdminClient`], and shows that replica's load and the resumes under way on all replicas.
 
 use std::fmt::Write;
 
-use rouse_core::{Load, gate::Usage};
+use rouse_core::gate::PoolUsage;
+use rouse_system::printable;
 
 use super::{admin_client::AdminClient, table::table};
-use crate::{
-    output::printable,
-    server::status::{Resume, Status},
-};
+use crate::server::status::{ReplicaStatus, ResumeStatus};
 
+/// The flags of `rouse status`.
 #[derive(clap::Args)]
-pub struct Flags {
+pub struct StatusFlags {
     #[command(flatten)]
     admin: AdminClient,
     /// Print /status as it is
@@ -19,22 +19,21 @@ pub struct Flags {
     json: bool,
 }
 
-impl Flags {
+impl StatusFlags {
+    /// Asks a replica for its status, and returns the text to print.
     pub async fn run(self) -> anyhow::Result<String> {
-        let (status, json) = self.admin.get("/status").await?;
+        let (status, json) = self.admin.get("/status", http::HeaderMap::new()).await?;
         Ok(if self.json { json } else { describe(&status)? })
     }
 }
 
-fn describe(status: &Status) -> Result<String, std::fmt::Error> {
-    let Status { node, store, waiters, .. } = status;
+fn describe(status: &ReplicaStatus) -> Result<String, std::fmt::Error> {
+    let ReplicaStatus { node, store, waiters, .. } = status;
     let state = if status.draining { "draining" } else { "serving" };
     let store_state = store.error.as_ref().map_or("up".into(), |error| format!("down ({error})"));
     let summary = format!("{node}: {state}; {} store {store_state}; {waiters} waiting", store.kind);
     let mut text = printable(&summary) + "\n";
-    for (call, Usage { limit, under_way, queued }) in
-        status.calls.into_iter().flat_map(Load::by_call)
-    {
+    for (call, PoolUsage { limit, under_way, queued }) in status.calls.by_call() {
         writeln!(text, "{call}s: {under_way} of {limit} under way, {queued} queued")?;
     }
     if status.resumes.is_empty() {
@@ -48,7 +47,7 @@ fn describe(status: &Status) -> Result<String, std::fmt::Error> {
     Ok(text)
 }
 
-fn row(resume: &Resume) -> [String; 7] {
+fn row(resume: &ResumeStatus) -> [String; 7] {
     [
         resume.actor.to_string(),
         resume.holder.clone().unwrap_or("-".into()),

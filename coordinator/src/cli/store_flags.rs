@@ -1,44 +1,45 @@
-//! The flags that say where leases are kept.
+//! The flags that say where leases and records are kept. `rouse serve` and `rouse doctor` share
+//! them, and turn them into the Valkey crate's [`ValkeySettings`].
 
 use std::path::PathBuf;
 
 use clap::builder::BoolishValueParser;
+use rouse_catalog::values;
+use rouse_system::{FlagFile, tls::Identity};
+use rouse_valkey::ValkeySettings;
 
-use super::values;
-use crate::{
-    net::{FlagFile, tls::Identity},
-    valkey::ValkeySettings,
-};
-
+/// The flags that say where Valkey is, and how to reach it over TLS.
 #[derive(clap::Args)]
 #[command(next_help_heading = "Valkey")]
 pub struct StoreFlags {
-    /// valkey://, valkeys://, redis:// or rediss:// [default: leases in memory, for one replica]
+    /// Valkey's URL: valkey://, valkeys://, redis:// or rediss://
+    /// [default: leases in memory, for one replica]
     #[arg(long, env = "ROUSE_VALKEY", value_name = "URL", hide_env_values = true)]
     valkey: Vec<String>,
     /// Take each --valkey as a seed node of a cluster
     #[arg(long, env = "ROUSE_VALKEY_CLUSTER", value_parser = BoolishValueParser::new())]
     valkey_cluster: bool,
     /// CA certificates to trust [default: the system's]
-    #[arg(long, env = "ROUSE_VALKEY_CA", value_name = "FILE", requires = "valkey")]
+    #[arg(long, env = "ROUSE_VALKEY_CA", value_name = "FILE")]
     valkey_ca: Option<PathBuf>,
     /// Client certificate chain
-    #[arg(long, env = "ROUSE_VALKEY_CERT", value_name = "FILE", requires = "valkey")]
+    #[arg(long, env = "ROUSE_VALKEY_CERT", value_name = "FILE")]
     valkey_cert: Option<PathBuf>,
-    /// Its key [default: in the certificate's file]
-    #[arg(long, env = "ROUSE_VALKEY_KEY", value_name = "FILE", requires = "valkey_cert")]
+    /// Private key for --valkey-cert [default: in the certificate's file]
+    #[arg(long, env = "ROUSE_VALKEY_KEY", value_name = "FILE")]
     valkey_key: Option<PathBuf>,
     /// Name in the servers' certificates [default: each one's host]
-    #[arg(long, env = "ROUSE_VALKEY_SERVER_NAME", value_name = "NAME", requires = "valkey", value_parser = values::server_name)]
+    #[arg(long, env = "ROUSE_VALKEY_SERVER_NAME", value_name = "NAME", value_parser = values::server_name)]
     valkey_server_name: Option<String>,
 }
 
 impl StoreFlags {
+    /// Returns whether `--valkey` was given, without checking its value.
     pub fn has_valkey(&self) -> bool {
         !self.valkey.is_empty()
     }
 
-    /// `None` for leases in memory.
+    /// Parses the URLs and loads the TLS files. Returns `None` if leases are to be kept in memory.
     pub fn valkey(&self) -> anyhow::Result<Option<ValkeySettings>> {
         if self.valkey.is_empty() && !self.valkey_cluster {
             return Ok(None);
@@ -54,7 +55,8 @@ impl StoreFlags {
     }
 }
 
-/// One variable may list several seeds. A comma that starts no URL belongs to a password.
+/// Splits a value at its commas, since one variable may list several seed nodes. A comma that
+/// starts no URL belongs to a password.
 fn split_urls(value: &str) -> Vec<String> {
     let mut urls: Vec<String> = Vec::new();
     for piece in value.split(',') {

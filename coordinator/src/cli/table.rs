@@ -1,8 +1,9 @@
-//! Tables for a terminal.
+//! This module lays out the tables that `rouse check`, `ls`, `why` and `status` print.
 
-use crate::output::printable;
+use rouse_system::printable;
 
-/// Each column is as wide as its widest cell.
+/// Returns the heading and the rows as lines of text, with each column as wide as its widest cell.
+/// Control characters in a cell become spaces.
 pub fn table<const N: usize>(
     heading: [&str; N],
     rows: impl Iterator<Item = [String; N]>,

@@ -1,41 +1,48 @@
-//! Whether a backend keeps its side of the API.
+//! The doctor's checks that a backend keeps its side of the API in `docs/backend.md`. This module
+//! checks lookups and resumes, and calls `sleep` for suspends and the list of actors.
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use rouse_core::{
-    RequestContext, Trace,
-    backend::{Backend, Failure, Fault, Route},
-    config::Policy,
+    Backend, Failure, Fault, NotReady, Policy, Prober, ReadyCheck, RequestContext, Route, Trace,
     lease::{LeaseGuard, Notice},
-    ready::{Prober, ReadyCheck},
-    sleep::{Change, Token},
+    record::{Change, Token},
+    wait_until_ready,
 };
 use rouse_proto::{ActorId, Reason};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::timeout;
 
 use super::{
     lease::{take_lease, unused_actor},
-    report::{Report, require},
+    report::{DoctorReport, require},
 };
 use crate::stores::Stores;
 
-const READY_PATIENCE: Duration = Duration::from_secs(10);
+/// How long a resumed actor, or one of its named ports, may take to pass its ready check.
+const READY_TIMEOUT: Duration = Duration::from_secs(10);
 const READY_INTERVAL: Duration = Duration::from_millis(100);
 
-pub struct BackendExam {
+/// A backend under test, with everything that is needed to call it as a coordinator would.
+pub struct BackendChecker {
     pub backend: Arc<dyn Backend>,
+    /// The stores in which the checks take the actor's lease and write its record.
     pub stores: Stores,
     pub policy: Policy,
     pub prober: Arc<dyn Prober>,
+    /// The host name that an HTTP ready check sends, from `--host`.
     pub host: Option<Arc<str>>,
+    /// The context that is sent with each resume, from `--context`.
     pub context: Option<Arc<RequestContext>>,
     pub lookup_timeout: Duration,
-    /// An actor may be at several at once, as a Service's pods are.
+    /// Whether an actor may be at several addresses at once, as a Kubernetes Service's pods are.
     pub has_many_addresses: bool,
 }
 
-impl BackendExam {
-    pub async fn run(&self, actor: Option<&ActorId>, report: &mut Report) -> Option<()> {
+impl BackendChecker {
+    /// Runs the checks and adds their results to `report`. A given `actor` is really resumed, and
+    /// is then suspended if the policy has an idle time. Returns `None` if the checks ended early,
+    /// because no actor was given or one failed that the rest depend on.
+    pub async fn run(&self, actor: Option<&ActorId>, report: &mut DoctorReport) -> Option<()> {
         let unknown = match self.lookup(&unused_actor()).await {
             Ok(Some(_)) => {
                 Err("it gave an address for a made-up actor; answer 404, or a null address".into())
@@ -51,42 +58,35 @@ impl BackendExam {
             return None;
         };
 
-        let before = report.check(
-            &format!("{actor} can be looked up"),
-            self.lookup(actor).await.map_err(advice),
-        )?;
+        let found = self.lookup(actor).await.map_err(advice);
+        let before = report.check(&format!("{actor} can be looked up"), found)?;
         if before.is_none() {
-            let again = self.lookup(actor).await.map_err(advice);
             let fix = "the actor ran after a lookup; only /resume may start it";
-            report.check(
-                "a lookup wakes nothing",
-                again.and_then(|route| require(route.is_none(), fix)),
-            );
+            report.check("a lookup wakes nothing", self.require_asleep(actor, fix).await);
         }
 
-        // Under its lease, like any resume, so that a live deployment's tokens stay in order.
+        // The resume runs under the actor's lease like any other, so that a live deployment's
+        // fencing tokens stay in order.
         let lease = report.check("its lease is free", take_lease(&self.stores, actor).await)?;
-        let resumed = self.examine_resume(actor, &lease, report).await;
+        let resumed = self.check_resume(actor, &lease, report).await;
         lease.release(Notice::Released).await.ok().and(resumed)?;
         if self.policy.idle.is_none() {
             report.note("add --idle to check /suspend and /list too");
             return Some(());
         }
-        self.examine_sleep(actor, report).await
+        self.check_sleep(actor, report).await
     }
 
-    async fn examine_resume(
+    async fn check_resume(
         &self,
         actor: &ActorId,
         lease: &LeaseGuard,
-        report: &mut Report,
+        report: &mut DoctorReport,
     ) -> Option<()> {
         let first = report.check("it can be resumed", self.resume(actor, lease).await)?;
         let stays = |route: Option<Route>, fix| {
-            require(
-                route.is_some_and(|r| self.has_many_addresses || r.address == first.address),
-                fix,
-            )
+            let is_same = |route: Route| self.has_many_addresses || route.address == first.address;
+            require(route.is_some_and(is_same), fix)
         };
 
         let found = self.lookup(actor).await.map_err(advice);
@@ -105,17 +105,21 @@ impl BackendExam {
         }
 
         let fix = "a second call gave another address; answer with the running actor's";
-        report.check(
-            "resuming is idempotent",
-            self.resume(actor, lease).await.and_then(|route| stays(Some(route), fix)),
-        );
+        let again = self.resume(actor, lease).await;
+        report.check("resuming is idempotent", again.and_then(|route| stays(Some(route), fix)));
         if first.ttl.is_zero() && !self.has_many_addresses {
-            report.note("there is no route_ttl_ms, so every request costs a lookup");
+            report.note("the route has no promise (route_ttl_ms over HTTP), so every request costs a lookup");
         }
         Some(())
     }
 
-    pub(super) async fn lookup(&self, actor: &ActorId) -> Result<Option<Route>, Failure> {
+    /// Looks the actor up, and fails with `fix` if it is running.
+    pub(super) async fn require_asleep(&self, actor: &ActorId, fix: &str) -> Result<(), String> {
+        require(self.lookup(actor).await.map_err(advice)?.is_none(), fix)
+    }
+
+    /// Looks the actor up within `--lookup-timeout`. Returns `Ok(None)` if it is asleep.
+    async fn lookup(&self, actor: &ActorId) -> Result<Option<Route>, Failure> {
         let answer =
             timeout(self.lookup_timeout, self.backend.lookup(actor, &Trace::default())).await;
         answer.unwrap_or_else(|_| Err(Failure::unavailable("no answer within --lookup-timeout")))
@@ -127,7 +131,7 @@ impl BackendExam {
         let mut trace = Trace::default();
         trace.context = self.context.clone();
         if self.policy.idle.is_some() {
-            let change = Change::Resume { token: Token(token) };
+            let change = Change::Resume { token: Token(token), is_brief: false };
             self.stores.records.change(actor, &change).await.map_err(|error| error.0)?;
         }
         let answer =
@@ -143,27 +147,23 @@ impl BackendExam {
         check: &ReadyCheck,
         address: SocketAddr,
     ) -> Result<(), String> {
-        let give_up = Instant::now() + READY_PATIENCE;
-        while let Err(cause) = self.prober.probe(actor, check, address, self.host.as_slice()).await
-        {
-            if Instant::now() >= give_up {
-                return Err(format!(
-                    "{cause}. Give an address that Rouse can reach, or change --ready-check"
-                ));
-            }
-            sleep(READY_INTERVAL).await;
-        }
-        Ok(())
+        let look = |_| async {
+            let probed = self.prober.probe(actor, check, address, self.host.as_slice()).await;
+            probed.map_err(|cause| NotReady { cause, pause: READY_INTERVAL })
+        };
+        wait_until_ready(READY_TIMEOUT, look).await.map_err(|cause| {
+            format!("{cause}. Give an address that Rouse can reach, or change --ready-check")
+        })
     }
 }
 
+/// Describes a backend's failure, and adds what to change unless the failure already says so.
 pub(super) fn advice(failure: Failure) -> String {
-    // Then it has its own.
-    if failure.cause.contains("--substrate-api") || failure.cause.starts_with("Rouse may not") {
+    if failure.has_advice {
         return failure.to_string();
     }
     let fix = match failure.reason() {
-        Reason::ActorNotFound => "Name an actor that exists, and check the path in --backend",
+        Reason::ActorNotFound => "Name an actor that exists, and check the URL in --backend",
         Reason::ActorDenied => {
             "Check --backend-token-file and --backend-cert, and what the backend lets them do"
         }

@@ -1,4 +1,6 @@
-//! Checks of a deployment. They use the code that `rouse serve` does, so they fail where it would.
+//! The checks of a deployment that `rouse doctor` runs. They use the same code as `rouse serve`, so
+//! they fail where it would. `cli::doctor` calls [`valkey`] and then [`backend`], and both write
+//! their results to a [`DoctorReport`].
 
 pub mod backend;
 mod lease;
@@ -6,4 +8,4 @@ mod report;
 mod sleep;
 pub mod valkey;
 
-pub use report::Report;
+pub use report::DoctorReport;

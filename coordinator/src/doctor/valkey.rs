@@ -1,21 +1,25 @@
-//! Takes a made-up actor's lease through its whole life.
+//! The doctor's checks of Valkey. They look at the servers' settings, and then take, renew and
+//! release the lease of a made-up actor through the same [`ValkeyStore`] that a replica uses.
 
 use std::time::Duration;
 
-use rouse_core::lease::{ABSENCE_GRACE, Channel, Claim, Cursor, LeaseStore, Notice, StoreError};
-use rouse_proto::Reason;
+use rouse_core::lease::{Channel, Cursor, LeaseClaim, LeaseStore, Notice, StoreError};
+use rouse_proto::{
+    Reason,
+    timing::{self, ms},
+};
+use rouse_valkey::{ServerInfo, ValkeyStore};
 use tokio::time::{sleep, timeout};
 
 use super::{
     lease::{claim, unused_actor},
-    report::{Report, require},
+    report::{DoctorReport, require},
 };
-use crate::valkey::{ServerInfo, ValkeyStore};
 
 const NOTICE_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// `None` if leases cannot be used.
-pub async fn examine_valkey(store: &ValkeyStore, report: &mut Report) -> Option<()> {
+/// Runs the checks and adds their results to `report`. Returns `None` if leases cannot be used.
+pub async fn check_valkey(store: &ValkeyStore, report: &mut DoctorReport) -> Option<()> {
     let fix =
         |error: StoreError| format!("{error}. Check --valkey, and that this host may reach it");
     let servers = report.check("Valkey answers", store.servers().await.map_err(fix))?;
@@ -25,10 +29,8 @@ pub async fn examine_valkey(store: &ValkeyStore, report: &mut Report) -> Option<
     let has_info = servers.iter().try_for_each(|server| server.as_ref().map(drop));
     let has_info = report.check("Valkey allows INFO", has_info).is_some();
     if has_info {
-        report.check(
-            "Valkey evicts nothing (maxmemory-policy noeviction)",
-            first_problem(ServerInfo::eviction_risk),
-        );
+        let keeps_keys = first_problem(ServerInfo::eviction_risk);
+        report.check("Valkey evicts nothing (maxmemory-policy noeviction)", keeps_keys);
     }
     report.check("Valkey takes writes", store.health());
     report.check("Valkey allows SCAN", scan_first_batches(store).await);
@@ -54,6 +56,7 @@ pub async fn examine_valkey(store: &ValkeyStore, report: &mut Report) -> Option<
     Some(())
 }
 
+/// Scans one batch of keys on each primary, to show that all of them allow `SCAN`.
 async fn scan_first_batches(store: &ValkeyStore) -> Result<(), StoreError> {
     let mut cursor = Cursor::default();
     while store.scan(cursor).await?.1.is_some() {
@@ -62,7 +65,7 @@ async fn scan_first_batches(store: &ValkeyStore) -> Result<(), StoreError> {
     Ok(())
 }
 
-async fn take_lease(store: &ValkeyStore, claim: &Claim) -> Result<(), StoreError> {
+async fn take_lease(store: &ValkeyStore, claim: &LeaseClaim) -> Result<(), StoreError> {
     let kept = store.acquire(claim, None).await?
         && store.renew(claim, Reason::ResumeInProgress).await?
         && store.begin_attempt(claim, 0).await?.is_some();
@@ -70,8 +73,9 @@ async fn take_lease(store: &ValkeyStore, claim: &Claim) -> Result<(), StoreError
         .map_err(StoreError)
 }
 
-async fn see_absence(store: &ValkeyStore, claim: &Claim) -> Result<(), StoreError> {
-    sleep(ABSENCE_GRACE).await;
+/// Checks that a lease's holder counts as absent once it has dropped its presence subscription.
+async fn see_absence(store: &ValkeyStore, claim: &LeaseClaim) -> Result<(), StoreError> {
+    sleep(ms(timing::ABSENCE_GRACE)).await;
     let is_absent = store.read(&claim.actor).await?.is_some_and(|lease| lease.holder_absent);
     require(is_absent, "it stayed subscribed; allow SUNSUBSCRIBE for the user in --valkey")
         .map_err(StoreError)

@@ -1,6 +1,8 @@
-//! The admin port.
+//! The HTTP routes of the admin port: health, readiness, metrics, `/status`, `/actors`, `/logs` and
+//! the status page. `connections` serves them, and `status` and `actors` build the JSON replies. No
+//! route changes anything.
 
-use std::{net::IpAddr, sync::Arc};
+use std::sync::{Arc, atomic::Ordering};
 
 use axum::{
     Extension, Json, Router,
@@ -10,20 +12,25 @@ use axum::{
 };
 use http::{
     HeaderMap, StatusCode, Uri,
-    header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, HOST},
-    uri::Authority,
+    header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE},
 };
 
-use super::{Replica, access::Peer, actors, status::StatusReader};
+use super::{
+    ServerState,
+    access::{Peer, has_local_host},
+    actors, logs,
+    status::StatusReader,
+};
 
 const PAGE_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:";
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-pub fn routes(replica: Arc<Replica>) -> Router {
-    let status = Arc::new(StatusReader::new(replica.clone()));
-    let (coordinator, state) = (replica.coordinator.clone(), replica.clone());
+/// Returns the router of the admin port. Each request must have a [`Peer`] among its extensions.
+pub fn routes(server: Arc<ServerState>) -> Router {
+    let status = Arc::new(StatusReader::new(server.clone()));
+    let (watched, state) = (server.clone(), server.clone());
     let readiness = async move || {
-        if coordinator.is_draining() {
+        if watched.coordinator.is_draining() || watched.is_wound_down.load(Ordering::Relaxed) {
             (StatusCode::SERVICE_UNAVAILABLE, "draining\n")
         } else {
             (StatusCode::OK, "ready\n")
@@ -31,12 +38,13 @@ pub fn routes(replica: Arc<Replica>) -> Router {
     };
     let metrics = async move || {
         let text =
-            replica.metrics.render(&replica.coordinator, replica.stores.leases.health().is_ok());
+            server.metrics.render(&server.coordinator, server.stores.leases.health().is_ok());
         ([(CONTENT_TYPE, OPEN_METRICS)], text)
     };
     let status = async move || {
         ([(CONTENT_TYPE, "application/json"), (CACHE_CONTROL, "no-store")], status.json().await)
     };
+    let page = ([(CONTENT_SECURITY_POLICY, PAGE_POLICY)], Html(include_str!("page.html")));
     Router::new()
         .route("/healthz", get("ok\n"))
         .route("/readyz", get(readiness))
@@ -44,69 +52,61 @@ pub fn routes(replica: Arc<Replica>) -> Router {
         .route("/status", get(status))
         .route("/actors", get(list_actors))
         .route("/actors/{*actor}", get(show_actor))
-        .route(
-            "/",
-            get(([(CONTENT_SECURITY_POLICY, PAGE_POLICY)], Html(include_str!("page.html")))),
-        )
+        .route("/logs/{*actor}", get(logs::show))
+        .route("/", get(page))
         .route("/page.js", get(([(CONTENT_TYPE, "text/javascript")], include_str!("page.js"))))
         .with_state(state)
 }
 
-type Answer<T> = Result<Json<T>, (StatusCode, String)>;
+type JsonResult<T> = Result<Json<T>, (StatusCode, String)>;
 
-fn bad_request(fix: impl ToString) -> (StatusCode, String) {
+/// Returns the reply to a request that is malformed.
+pub fn bad_request(fix: impl ToString) -> (StatusCode, String) {
     (StatusCode::BAD_REQUEST, fix.to_string())
 }
 
+/// Returns the value of one of the parameters in a request's query.
+pub fn parameter(uri: &Uri, name: &str) -> Option<String> {
+    let mut query = url::form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes());
+    query.find(|(key, _)| key == name).map(|(_, value)| value.into_owned())
+}
+
 async fn list_actors(
-    State(replica): State<Arc<Replica>>,
+    State(server): State<Arc<ServerState>>,
     Extension(peer): Extension<Peer>,
+    headers: HeaderMap,
     uri: Uri,
-) -> Answer<actors::Page> {
-    let query = || url::form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes());
-    let given = |name| query().find(|(key, _)| key == name).map(|(_, value)| value);
+) -> JsonResult<actors::ActorPage> {
+    let given = |name| parameter(&uri, name);
     let cursor = given("cursor").filter(|text| !text.is_empty()).map(|text| {
         actors::parse_cursor(&text).ok_or_else(|| bad_request("give the cursor from the last page"))
     });
-    let page = actors::page(&replica, cursor.transpose()?, given("history").is_some()).await;
+    let page = actors::page(&server, cursor.transpose()?, given("history").is_some()).await;
     let mut page = page.map_err(|error| (StatusCode::SERVICE_UNAVAILABLE, error.0))?;
-    if !peer.is_local {
+    if !peer.may_read_secrets(&headers, &server) {
         page.actors.iter_mut().for_each(hide_paths);
     }
     Ok(Json(page))
 }
 
 async fn show_actor(
-    State(replica): State<Arc<Replica>>,
+    State(server): State<Arc<ServerState>>,
     Extension(peer): Extension<Peer>,
     headers: HeaderMap,
     Path(id): Path<String>,
-) -> Answer<actors::Actor> {
-    let mut actor = actors::one(&replica, id.parse().map_err(bad_request)?).await;
-    // Output can hold secrets. The host keeps out a web page whose name has been pointed here.
-    if let Some(fleet) =
-        replica.fleet.as_ref().filter(|_| peer.is_local && has_local_host(&headers))
-    {
-        actor.output = fleet.output(&actor.actor).await;
-    }
-    if !peer.is_local {
+) -> JsonResult<actors::ActorSummary> {
+    let mut actor = actors::one(&server, id.parse().map_err(bad_request)?).await;
+    if !peer.may_read_secrets(&headers, &server) {
         hide_paths(&mut actor);
+    } else if has_local_host(&headers) {
+        actor.output = server.backend.output(&actor.actor).await;
     }
     Ok(Json(actor))
 }
 
 /// Cuts each trigger like `GET /reset/TOKEN` down to its method, since a path can be a secret.
-fn hide_paths(actor: &mut actors::Actor) {
+fn hide_paths(actor: &mut actors::ActorSummary) {
     for trigger in actor.history.iter_mut().flatten().filter_map(|one| one.trigger.as_mut()) {
         trigger.truncate(trigger.find(" /").unwrap_or(trigger.len()));
     }
-}
-
-fn has_local_host(headers: &HeaderMap) -> bool {
-    let authority = headers.get(HOST).and_then(|host| Authority::try_from(host.as_bytes()).ok());
-    authority.is_some_and(|authority| {
-        let host = authority.host().trim_matches(['[', ']']);
-        host.eq_ignore_ascii_case("localhost")
-            || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
-    })
 }

@@ -1,17 +1,31 @@
-//! A replica's two ports, from start to drain.
+//! This module serves a replica's two ports, from its start to its drain. `rouse serve` builds the
+//! [`ServerState`] and calls [`run`]. The gRPC port passes the filter's calls to the core, and the
+//! admin port shows health, metrics and status over HTTP.
 
 mod access;
 pub mod actors;
 mod admin;
 mod connections;
 mod grpc;
+pub mod kept_awake;
+pub mod logs;
 pub mod status;
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    net::SocketAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
 
 use anyhow::Context;
-use futures_util::future::{OptionFuture, join};
-use rouse_core::{Coordinator, lease::reclaim::reclaim_dead_leases};
+use futures_util::future::join;
+use rouse_backends::Registry;
+use rouse_catalog::Catalog;
+use rouse_core::{Backend, Coordinator, lease::reclaim::reclaim_dead_leases, log::LogKind};
+use rouse_system::BearerToken;
 use tokio::{
     net::{TcpListener, TcpSocket},
     signal::unix::{SignalKind, signal},
@@ -21,42 +35,48 @@ use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 use self::connections::ServerTls;
-use crate::{fleet::Fleet, net::BearerToken, stores::Stores, telemetry::Metrics};
+use crate::{stop_signals::StopSignals, stores::Stores, telemetry::Metrics};
 
 const BACKLOG: u32 = 4096;
-/// For the last replies to reach Envoy. A frozen peer never finishes closing.
+/// The time that the last replies get to reach Envoy after a drain. It is limited because a frozen
+/// peer never finishes closing.
 const CLOSING_TIME: Duration = Duration::from_secs(2);
 
-pub struct Replica {
+/// The parts of a replica that the handlers of both ports share.
+pub struct ServerState {
+    /// The replica's `--node-id`.
     pub node: String,
     pub coordinator: Arc<Coordinator>,
-    /// With a config file.
-    pub fleet: Option<Arc<Fleet>>,
+    pub catalog: Arc<Catalog>,
+    /// The backend that the core calls. The admin port also asks it for problems and output.
+    pub backend: Arc<dyn Backend>,
+    /// The registry of backends, which can stop an actor that sleeps by pausing.
+    pub registry: Arc<Registry>,
+    /// Whether the programs that need others have been stopped, as `rouse run` asks with SIGUSR1.
+    pub is_wound_down: AtomicBool,
     pub stores: Stores,
     pub metrics: Arc<Metrics>,
-    /// A caller that sends this token may put actors to sleep.
+    /// The token from `--operator-token-file`. A caller that sends it may put actors to sleep.
     pub operator_token: Option<BearerToken>,
 }
 
+/// A replica's two listening sockets, on which nothing is accepted until [`run`] is called.
 pub struct Listeners {
-    grpc: TcpListener,
-    admin: TcpListener,
-    tls: Option<ServerTls>,
+    pub grpc: TcpListener,
+    pub admin: TcpListener,
+    /// The TLS settings, which apply to the gRPC port only.
+    pub tls: Option<ServerTls>,
 }
 
-impl Listeners {
-    pub fn bind(
-        grpc: SocketAddr,
-        admin: SocketAddr,
-        tls: Option<ServerTls>,
-    ) -> anyhow::Result<Self> {
-        Ok(Self { grpc: bind("--listen", grpc)?, admin: bind("--admin-listen", admin)?, tls })
-    }
-}
-
-fn bind(flag: &str, address: SocketAddr) -> anyhow::Result<TcpListener> {
+/// Listens on an address, or fails with an error that names the `flag` to change. With
+/// `dual_stack`, `0.0.0.0` takes IPv6 too.
+pub fn bind(flag: &str, given: SocketAddr, dual_stack: bool) -> anyhow::Result<TcpListener> {
+    let address = if dual_stack { rouse_system::in_both_families(given) } else { given };
     let listen = || {
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        if address != given {
+            rustix::net::sockopt::set_ipv6_v6only(&socket, false)?;
+        }
         socket.set_reuseaddr(true)?;
         socket.bind(address)?;
         socket.listen(BACKLOG)
@@ -66,58 +86,55 @@ fn bind(flag: &str, address: SocketAddr) -> anyhow::Result<TcpListener> {
     })
 }
 
-/// Returns after SIGTERM or SIGINT, once it has drained. A second signal cuts the drain short.
+/// Starts the core's background tasks and serves both ports. Returns after SIGTERM or SIGINT, once
+/// the replica has drained or `drain_timeout` has passed. A second signal cuts the drain short.
 pub async fn run(
-    replica: Arc<Replica>,
+    server: Arc<ServerState>,
     listeners: Listeners,
     drain_timeout: Duration,
 ) -> anyhow::Result<()> {
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let mut stop_signal = async || {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-    };
-    info!(
-        node = replica.node,
+    let mut stop_signals = StopSignals::catch()?;
+    let (mut asked_to_wind_down, winding) = (signal(SignalKind::user_defined1())?, server.clone());
+    tokio::spawn(async move {
+        asked_to_wind_down.recv().await;
+        winding.backend.wind_down().await;
+        winding.is_wound_down.store(true, Ordering::Relaxed);
+    });
+    info!(name: LogKind::Routine.name(),
+        node = server.node,
         listen = %listeners.grpc.local_addr()?,
         admin_listen = %listeners.admin.local_addr()?,
-        store = replica.stores.kind,
+        store = server.stores.kind,
         version = env!("CARGO_PKG_VERSION"),
         "serving"
     );
 
     let go_away = CancellationToken::new();
-    let (routes, health) = grpc::routes(replica.clone()).await?;
-    let grpc = tokio::spawn(connections::serve_grpc(
-        listeners.grpc,
-        listeners.tls,
-        routes,
-        go_away.clone(),
-    ));
-    tokio::spawn(connections::serve_http(listeners.admin, admin::routes(replica.clone())));
-    let (store, metrics) = (replica.stores.leases.clone(), replica.metrics.clone());
+    let (routes, health) = grpc::routes(server.clone()).await?;
+    let Listeners { grpc, admin, tls } = listeners;
+    let grpc = tokio::spawn(connections::serve_grpc(grpc, tls, routes, go_away.clone()));
+    tokio::spawn(connections::serve_http(admin, admin::routes(server.clone())));
+    let (store, metrics) = (server.stores.leases.clone(), server.metrics.clone());
     tokio::spawn(async move { reclaim_dead_leases(&*store, &*metrics).await });
-    replica.coordinator.start_sweeping();
+    server.coordinator.start();
 
-    stop_signal().await;
-    info!("draining");
+    stop_signals.next().await;
+    info!(name: LogKind::Routine.name(), "draining");
     grpc::report_draining(&health).await;
     go_away.cancel();
     let drain = async {
-        replica.coordinator.drain().await;
+        server.coordinator.drain().await;
         let _ = timeout(CLOSING_TIME, grpc).await;
     };
-    // At once, since a resume call lasts for as long as its program is starting.
-    let stop_programs = OptionFuture::from(replica.fleet.as_deref().map(Fleet::shut_down));
+    // The programs are stopped during the drain and not after it, since a resume call lasts for as
+    // long as its program is starting.
+    let stop_programs = server.backend.shut_down();
     tokio::select! {
         (drained, _) = join(timeout(drain_timeout, drain), stop_programs) => match drained {
-            Ok(()) => info!("drained"),
-            Err(_) => warn!(resumes = replica.coordinator.flights().len(), "--drain-timeout cut off the calls under way"),
+            Ok(()) => info!(name: LogKind::Routine.name(), "drained"),
+            Err(_) => warn!(resumes = server.coordinator.flights().len(), "--drain-timeout cut off the calls under way"),
         },
-        () = stop_signal() => warn!("a second signal cut off the calls under way"),
+        () = stop_signals.next() => warn!("a second signal cut off the calls under way"),
     }
     Ok(())
 }

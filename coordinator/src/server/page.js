@@ -1,10 +1,11 @@
+// The script of the admin port's status page, which polls `/status` and `/actors` and shows them.
 // Text from a backend or a peer is only ever set as textContent, so it cannot become markup.
 // biome-ignore lint/suspicious/noRedundantUseStrict: the page loads this as a script, not a module
 "use strict";
 
 const REFRESH_MS = 1000;
 const TIMEOUT_MS = 5000;
-const HAPPENINGS_SHOWN = 3;
+const HISTORY_SHOWN = 3;
 
 /**
  * @typedef {{actor: string, holder: ?string, age_ms: number, attempts: number,
@@ -14,9 +15,9 @@ const HAPPENINGS_SHOWN = 3;
  *   calls: {lookups: Usage, resumes: Usage, suspends: ?Usage},
  *   store: {kind: string, error: ?string}, resumes: Resume[], truncated: boolean}} Status
  * @typedef {{at_ms: number, what: string, call_ms: ?number, ready_ms: ?number, trigger: ?string,
- *   reason: ?string, error: ?string}} Happening
+ *   reason: ?string, error: ?string}} HistoryEntry
  * @typedef {{actor: string, state: string, in_use: boolean, unused_ms: ?number,
- *   sleeps_in_ms: ?number, note: ?string, history: Happening[]}} Actor
+ *   sleeps_in_ms: ?number, note: ?string, history: HistoryEntry[]}} Actor
  * @typedef {{actors: Actor[], cursor: ?string, manages_sleep: boolean}} Page
  */
 
@@ -25,7 +26,7 @@ function setText(id, text) {
   document.getElementById(id)?.replaceChildren(text);
 }
 
-/** @param {string[][]} cells Each is a text and a class. @returns {HTMLTableRowElement} */
+/** @param {string[][]} cells Each cell is a text and a class. @returns {HTMLTableRowElement} */
 function row(cells) {
   const tr = document.createElement("tr");
   for (const [textContent, className = ""] of cells) {
@@ -54,8 +55,8 @@ function resumeRow(resume) {
   ]);
 }
 
-/** @param {Happening} happening @returns {string} */
-function tell({ at_ms, what, call_ms, ready_ms, trigger, reason, error }) {
+/** @param {HistoryEntry} entry @returns {string} */
+function describeEntry({ at_ms, what, call_ms, ready_ms, trigger, reason, error }) {
   const took = call_ms === null ? "" : ` in ${span(call_ms + (ready_ms ?? 0))}`;
   const details = [trigger, reason, error].filter(Boolean).join(" · ");
   return `${new Date(at_ms).toLocaleTimeString()} ${what.replace("_", " ")}${took} · ${details}`;
@@ -65,7 +66,7 @@ function tell({ at_ms, what, call_ms, ready_ms, trigger, reason, error }) {
 function actorRow({ actor, state, in_use, unused_ms, sleeps_in_ms, note, history }) {
   const idle = unused_ms === null ? "" : `idle ${span(unused_ms)}`;
   const never = state === "awake" ? "never" : "";
-  const lines = history.slice(-HAPPENINGS_SHOWN).reverse().map(tell);
+  const lines = history.slice(-HISTORY_SHOWN).reverse().map(describeEntry);
   return row([
     [actor],
     [state, state === "failed" ? "stuck" : ""],

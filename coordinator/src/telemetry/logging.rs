@@ -1,5 +1,6 @@
-//! Sets up logs and trace export. Both hand their output to another thread and drop what it
-//! cannot keep up with, so neither ever delays a request.
+//! This module sets up logs and trace export for `rouse serve` and `rouse doctor`. Both kinds of
+//! output are handed to another thread, and what that thread cannot keep up with is dropped, so
+//! neither ever delays a request.
 
 use std::{sync::mpsc, thread, time::Duration};
 
@@ -15,38 +16,41 @@ use tracing_subscriber::{
     util::SubscriberInitExt,
 };
 
-use super::{otlp::Export, plain::Plain, repeats::Repeats};
+use super::{otlp::TraceExport, plain::PlainFormatter, repeats::RepeatFilter};
 
 const BUFFERED_LINES: usize = 16_384;
 const LAST_EXPORT_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// The format of log lines, which `--log-format` chooses.
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
-pub enum Format {
+pub enum LogFormat {
     Text,
     Json,
     /// For a person who is watching
     Plain,
 }
 
-/// Flushes both when it is dropped.
-pub struct Output {
+/// A guard that flushes the logs and the traces when it is dropped.
+pub struct LoggingGuard {
     traces: Option<SdkTracerProvider>,
     logs: Option<WorkerGuard>,
 }
 
-pub fn start(format: Format, level: Level, export: Export) -> anyhow::Result<Output> {
+/// Installs the process's global `tracing` subscriber, which logs to standard error and sends spans
+/// to `export`. The caller keeps the guard until it exits. A second call fails.
+pub fn start(format: LogFormat, level: Level, export: TraceExport) -> anyhow::Result<LoggingGuard> {
     let (writer, guard) = NonBlockingBuilder::default()
         .buffered_lines_limit(BUFFERED_LINES)
         .finish(std::io::stderr());
     let lines = fmt::layer().with_writer(writer).with_target(false);
     let lines = match format {
-        Format::Text => lines.boxed(),
-        Format::Plain => lines.event_format(Plain).boxed(),
-        Format::Json => lines.json().flatten_event(true).boxed(),
+        LogFormat::Text => lines.boxed(),
+        LogFormat::Plain => lines.event_format(PlainFormatter).boxed(),
+        LogFormat::Json => lines.json().flatten_event(true).boxed(),
     };
     let logged = filter_fn(move |what| what.is_event() && is_logged(what, level));
 
-    let traces = if let Export::To(traces) = &export { Some(traces.clone()) } else { None };
+    let traces = if let TraceExport::To(traces) = &export { Some(traces.clone()) } else { None };
     let spans = traces.as_ref().map(|traces| {
         tracing_opentelemetry::layer()
             .with_tracer(traces.tracer("rouse"))
@@ -55,26 +59,27 @@ pub fn start(format: Format, level: Level, export: Export) -> anyhow::Result<Out
             .with_tracked_inactivity(false)
             .with_filter(filter_fn(|what| what.is_span() && is_ours(what)))
     });
-    let lines = lines.with_filter(logged.and(Repeats::default()));
+    let lines = lines.with_filter(logged.and(RepeatFilter::default()));
     tracing_subscriber::registry().with(lines).with(spans).try_init()?;
-    if let Export::Unusable(error) = export {
+    if let TraceExport::Unusable(error) = export {
         warn!(cause = format!("{error:#}"), "traces are not exported");
     }
-    Ok(Output { traces, logs: Some(guard) })
+    Ok(LoggingGuard { traces, logs: Some(guard) })
 }
 
 fn is_ours(what: &Metadata) -> bool {
     what.target().starts_with("rouse")
 }
 
-/// Libraries may print headers, and with them secrets, below the level of a warning.
+/// Returns whether an event is logged under `--log-level`. Libraries are limited to warnings and
+/// errors, because below that level they may print headers, and with them secrets.
 fn is_logged(what: &Metadata, level: Level) -> bool {
-    // Rouse says the same of a watch, and more briefly.
+    // kube's messages about a watch are dropped, since Rouse logs the same more briefly.
     !what.target().starts_with("kube_runtime")
         && *what.level() <= if is_ours(what) { level } else { level.min(Level::WARN) }
 }
 
-impl Drop for Output {
+impl Drop for LoggingGuard {
     fn drop(&mut self) {
         if let Some(traces) = &self.traces {
             let _ = traces.shutdown_with_timeout(LAST_EXPORT_TIMEOUT);
@@ -83,7 +88,8 @@ impl Drop for Output {
     }
 }
 
-/// On a thread, because the guard blocks for good if nobody reads the output.
+/// Writes out buffered lines by dropping their writer's guard, and waits up to a second for that.
+/// The guard is dropped on another thread, because it blocks for good if nobody reads the output.
 pub fn flush(lines: Option<WorkerGuard>) {
     let (flushed, done) = mpsc::channel::<()>();
     thread::spawn(move || drop((lines, flushed)));

@@ -1,3 +1,6 @@
+//! The coordinator's Prometheus metrics. The core reports events to [`Metrics`] as its `Observer`,
+//! and the admin port renders them at `/metrics`.
+//!
 //! Every label comes from a fixed set, so no traffic can add a series.
 
 use std::sync::atomic::AtomicU64;
@@ -9,21 +12,24 @@ use prometheus_client::{
 };
 use rouse_core::{
     Coordinator, Load, Outcome, Role, Trace,
-    gate::Usage,
-    observer::{Event, Observer, Takeover},
-    sleep::SuspendOutcome,
+    gate::PoolUsage,
+    observer::{Event, Observer, SuspendOutcome, Takeover},
 };
 use rouse_proto::Reason;
 use tracing::Span;
 
 use super::trace;
 
+/// The upper bounds of every histogram's buckets, in seconds.
 const SECONDS: [f64; 14] =
     [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 20.0, 60.0, 300.0];
+/// The value of the `reason` label when nothing was refused or failed.
 const NO_REASON: &str = "none";
 
 type Labels<const N: usize> = [(&'static str, &'static str); N];
 
+/// The metrics that accumulate from the core's events. Gauges of the present state are read from
+/// the coordinator at each scrape instead.
 pub struct Metrics {
     wakes: Family<Labels<2>, Counter>,
     hold_seconds: Histogram,
@@ -83,6 +89,7 @@ impl Observer for Metrics {
     }
 }
 
+/// Returns the labels for a `Wake` call's outcome, where `None` means that the caller left.
 fn wake_labels(outcome: Option<Outcome>) -> Labels<2> {
     let (outcome, reason) = match outcome {
         Some(Outcome::Route { waited: false, .. }) => ("running", NO_REASON),
@@ -95,7 +102,7 @@ fn wake_labels(outcome: Option<Outcome>) -> Labels<2> {
 }
 
 impl Metrics {
-    /// In the OpenMetrics text format.
+    /// Returns all metrics in the OpenMetrics text format.
     pub fn render(&self, coordinator: &Coordinator, store_is_up: bool) -> String {
         self.start_series_at_zero();
         let gauge = |value: usize| {
@@ -105,61 +112,34 @@ impl Metrics {
         };
         let mut all = Registry::with_prefix("rouse");
         all.register("wakes", "Wake calls by how they ended", self.wakes.clone());
-        all.register(
-            "hold_seconds",
-            "Time that calls waited for a resume",
-            self.hold_seconds.clone(),
-        );
+        let help = "Time that calls waited for a resume";
+        all.register("hold_seconds", help, self.hold_seconds.clone());
         all.register("waiters", "Calls that are waiting now", gauge(coordinator.waiters()));
         all.register("lookups", "Lookups sent to the backend", self.lookups.clone());
         all.register("resume_calls", "Resume calls by why they failed", self.resumes.clone());
-        all.register(
-            "resume_seconds",
-            "Time that successful resume calls took",
-            self.resume_seconds.clone(),
-        );
-        all.register(
-            "ready_seconds",
-            "Time from a resume call until its actor was ready",
-            self.ready_seconds.clone(),
-        );
+        let help = "Time that successful resume calls took";
+        all.register("resume_seconds", help, self.resume_seconds.clone());
+        let help = "Time from a resume call until its actor was ready";
+        all.register("ready_seconds", help, self.ready_seconds.clone());
+
         let load = coordinator.load();
-        all.register(
-            "backend_calls",
-            "Calls to the backend that are under way",
-            by_call(load, |usage| usage.under_way),
-        );
-        all.register(
-            "backend_calls_queued",
-            "Calls that wait for their turn",
-            by_call(load, |usage| usage.queued),
-        );
-        all.register(
-            "backend_call_limit",
-            "How many calls may be under way",
-            by_call(load, |usage| usage.limit),
-        );
-        all.register(
-            "resumes_under_way",
-            "Actors being woken, by last obstacle",
-            under_way(coordinator),
-        );
+        let help = "Calls to the backend that are under way";
+        all.register("backend_calls", help, by_call(load, |usage| usage.under_way));
+        let help = "Calls that wait for their turn";
+        all.register("backend_calls_queued", help, by_call(load, |usage| usage.queued));
+        let help = "How many calls may be under way";
+        all.register("backend_call_limit", help, by_call(load, |usage| usage.limit));
+        let help = "Actors being woken, by last obstacle";
+        all.register("resumes_under_way", help, under_way(coordinator));
         all.register("lease_takeovers", "Leases taken from another holder", self.takeovers.clone());
-        all.register(
-            "suspends",
-            "Tries at putting an actor to sleep, by how they ended",
-            self.suspends.clone(),
-        );
-        all.register(
-            "actors_awake",
-            "Managed actors that are awake, on all replicas",
-            gauge(coordinator.actors_awake()),
-        );
-        all.register(
-            "sweep_seconds",
-            "Time that the last scan of awake actors took",
-            self.sweep_seconds.clone(),
-        );
+
+        let help = "Tries at putting an actor to sleep, by how they ended";
+        all.register("suspends", help, self.suspends.clone());
+        let help = "Managed actors that are awake, on all replicas";
+        all.register("actors_awake", help, gauge(coordinator.actors_awake()));
+        let help = "Time that the last scan of awake actors took";
+        all.register("sweep_seconds", help, self.sweep_seconds.clone());
+
         all.register("store_up", "1 while the lease store can be used", gauge(store_is_up.into()));
         all.register("draining", "1 after SIGTERM", gauge(coordinator.is_draining().into()));
         all.register("build", "The release", Info::new([("version", env!("CARGO_PKG_VERSION"))]));
@@ -169,7 +149,8 @@ impl Metrics {
         text
     }
 
-    /// `rate()` cannot see the first event of a series that begins with it.
+    /// Creates every series of the labelled counters, at zero. Prometheus's `rate()` cannot see an
+    /// event that is the first sample of its series.
     fn start_series_at_zero(&self) {
         for outcome in ["running", "woken", "draining", "abandoned"] {
             drop(self.wakes.get_or_create(&[("outcome", outcome), ("reason", NO_REASON)]));
@@ -188,7 +169,8 @@ impl Metrics {
     }
 }
 
-fn by_call(load: Load, figure: fn(Usage) -> usize) -> Family<Labels<1>, Gauge> {
+/// Returns a gauge of `figure` for each kind of call to the backend.
+fn by_call(load: Load, figure: fn(PoolUsage) -> usize) -> Family<Labels<1>, Gauge> {
     let family = Family::<Labels<1>, Gauge>::default();
     for (call, usage) in load.by_call() {
         family.get_or_create(&[("call", call)]).set(figure(usage) as i64);
@@ -196,6 +178,7 @@ fn by_call(load: Load, figure: fn(Usage) -> usize) -> Family<Labels<1>, Gauge> {
     family
 }
 
+/// Counts this replica's flights by role and obstacle.
 fn under_way(coordinator: &Coordinator) -> Family<Labels<2>, Gauge> {
     let family = Family::<Labels<2>, Gauge>::default();
     let labels =

@@ -1,4 +1,6 @@
-//! Metrics, logs and traces.
+//! The coordinator's metrics, logs and traces. `rouse serve` starts [`logging`] with a
+//! [`TraceExport`], and gives [`Metrics`] to the core. The gRPC handlers use [`trace`] to continue
+//! a client's trace.
 
 pub mod logging;
 mod metrics;
@@ -8,4 +10,4 @@ mod repeats;
 pub mod trace;
 
 pub use metrics::Metrics;
-pub use otlp::Export;
+pub use otlp::TraceExport;

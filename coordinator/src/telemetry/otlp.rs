@@ -1,4 +1,5 @@
-//! Where traces go: by the flag, or by OpenTelemetry's own variables.
+//! This module decides where traces go, from `--otlp-endpoint` or from OpenTelemetry's own
+//! environment variables, and builds the exporter. `rouse serve` passes the result to `logging`.
 
 use std::{env, time::Duration};
 
@@ -10,32 +11,32 @@ use opentelemetry_sdk::{
     resource::{EnvResourceDetector, ResourceDetector},
     trace::SdkTracerProvider,
 };
-
-use crate::net::HostPort;
+use rouse_system::HostPort;
 
 const EXPORT_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub enum Export {
+/// Whether traces are exported, and by which provider.
+pub enum TraceExport {
+    /// No export was asked for, or the variables turn it off.
     Off,
+    /// Traces are sent by OTLP over gRPC through this provider.
     To(SdkTracerProvider),
-    /// Variables ask for something that Rouse cannot do. A cluster may set them for every pod,
-    /// so that stops the export and not the coordinator.
+    /// The variables ask for something that Rouse cannot do, or overrule the flag. A cluster may
+    /// set them for every pod, so the error stops the export and not the coordinator.
     Unusable(anyhow::Error),
 }
 
-impl Export {
+impl TraceExport {
+    /// Starts the exporter that `flag` or the variables ask for. `flag` is `--otlp-endpoint`, and
+    /// `node` is the default `service.instance.id`. It fails only if the flag was given.
     pub fn start(flag: Option<&str>, node: &str) -> anyhow::Result<Self> {
         let says = |name, word: &str| variable(name).is_some_and(|v| v.eq_ignore_ascii_case(word));
         if let Some(endpoint) = flag {
             check_endpoint("--otlp-endpoint", endpoint)?;
         }
         if says("OTEL_SDK_DISABLED", "true") || says("OTEL_TRACES_EXPORTER", "none") {
-            return Ok(match flag {
-                Some(_) => Self::Unusable(anyhow!(
-                    "OTEL_SDK_DISABLED or OTEL_TRACES_EXPORTER turns it off"
-                )),
-                None => Self::Off,
-            });
+            let cause = "OTEL_SDK_DISABLED or OTEL_TRACES_EXPORTER turns it off";
+            return Ok(flag.map_or(Self::Off, |_| Self::Unusable(anyhow!(cause))));
         }
         Ok(match (flag, setting("ENDPOINT")) {
             (Some(endpoint), _) => Self::To(provider(endpoint, node)?),
@@ -52,17 +53,18 @@ fn variable(name: &str) -> Option<String> {
     env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
 }
 
-/// The variable that applies to traces, and its value.
+/// Returns the name and value of the `OTEL_EXPORTER_OTLP_` variable that ends in `suffix`. The
+/// variable for traces wins over the one for all signals.
 fn setting(suffix: &str) -> Option<(String, String)> {
     let names = ["TRACES_", ""].map(|signal| format!("OTEL_EXPORTER_OTLP_{signal}{suffix}"));
     names.into_iter().find_map(|name| variable(&name).map(|value| (name, value)))
 }
 
 fn check_endpoint(source: &str, endpoint: &str) -> anyhow::Result<()> {
-    let is_fit = url::Url::parse(endpoint).is_ok_and(|url| {
+    let is_valid = url::Url::parse(endpoint).is_ok_and(|url| {
         url.scheme() == "http" && url.password().is_none() && HostPort::of_url(&url, 80).is_some()
     });
-    ensure!(is_fit, "{source}: write http://HOST:PORT, like http://127.0.0.1:4317");
+    ensure!(is_valid, "{source}: write http://HOST:PORT, like http://127.0.0.1:4317");
     Ok(())
 }
 
@@ -76,14 +78,9 @@ fn check_protocol() -> anyhow::Result<()> {
 }
 
 fn provider(endpoint: &str, node: &str) -> anyhow::Result<SdkTracerProvider> {
-    let exporter = SpanExporter::builder()
-        .with_tonic()
-        .with_endpoint(endpoint)
-        .with_timeout(EXPORT_TIMEOUT)
-        .build()
-        .context(
-            "cannot export traces; check --otlp-endpoint and the OTEL_EXPORTER_OTLP_* variables",
-        )?;
+    let fix = "cannot export traces; check --otlp-endpoint and the OTEL_EXPORTER_OTLP_* variables";
+    let exporter = SpanExporter::builder().with_tonic().with_endpoint(endpoint);
+    let exporter = exporter.with_timeout(EXPORT_TIMEOUT).build().context(fix)?;
     let given = EnvResourceDetector::new().detect();
     let attribute = |key| Some(given.get(&Key::from_static_str(key))?.to_string());
     let service = variable("OTEL_SERVICE_NAME").or_else(|| attribute("service.name"));

@@ -1,9 +1,14 @@
-//! Log lines for a person who is watching: each under its actor's name, in plain words.
+//! The log format `plain`, which is for a person who is watching and is the default of `rouse run`.
+//! Each line starts with its actor's name, and says what happened in plain words. `logging`
+//! installs the formatter, and an event's [`LogKind`] chooses the wording.
 
 use std::{collections::BTreeMap, fmt};
 
+use rouse_core::log::LogKind;
+use rouse_proto::Reason;
+use rouse_system::{printable, span, without_colours};
 use tracing::{
-    Event, Level, Subscriber,
+    Event, Level, Metadata, Subscriber,
     field::{Field, Visit},
 };
 use tracing_subscriber::{
@@ -11,9 +16,8 @@ use tracing_subscriber::{
     registry::LookupSpan,
 };
 
-use crate::output::{printable, span, without_colours};
-
-pub struct Plain;
+/// The `tracing` formatter that writes each event as at most one line of plain words.
+pub struct PlainFormatter;
 
 #[derive(Default)]
 struct Fields(BTreeMap<&'static str, String>);
@@ -28,7 +32,7 @@ impl Visit for Fields {
     }
 }
 
-impl<S, N> FormatEvent<S, N> for Plain
+impl<S, N> FormatEvent<S, N> for PlainFormatter
 where
     S: Subscriber + for<'a> LookupSpan<'a>,
     N: for<'a> FormatFields<'a> + 'static,
@@ -36,31 +40,35 @@ where
     fn format_event(&self, _: &FmtContext<S, N>, mut out: Writer, event: &Event) -> fmt::Result {
         let mut fields = Fields::default();
         event.record(&mut fields);
-        match tell(&fields, *event.metadata().level()) {
+        match format_line(&fields, event.metadata()) {
             Some(line) => writeln!(out, "{}", printable(&line)),
             None => Ok(()),
         }
     }
 }
 
-/// `None` for what another line tells better.
-fn tell(Fields(fields): &Fields, level: Level) -> Option<String> {
+/// Returns the line for an event, or `None` for an event that another line describes better.
+fn format_line(Fields(fields): &Fields, event: &Metadata) -> Option<String> {
     let field = |name| fields.get(name).map(String::as_str);
     let after =
         |start: &str, name| field(name).map(|text| format!("{start}{text}")).unwrap_or_default();
     let (who, took) =
         (field("actor").unwrap_or("rouse"), field("took_ms").and_then(|ms| ms.parse().ok()));
-    let story = match field("message").unwrap_or_default() {
-        "serving" | "resumed" | "draining" | "drained" => return None,
-        "output" => return Some(format!("{who} | {}", without_colours(field("line")?))),
-        "ready" => format!("woke in {}{}", span(took?), after(" for ", "trigger")),
-        "asleep" => format!("went to sleep ({})", field("trigger")?),
-        "resume failed" if field("reason") == Some("no_capacity") => {
-            format!("waits for room{}", after(": ", "cause"))
+    let message = field("message").unwrap_or_default();
+    let story = match LogKind::of(event) {
+        Some(LogKind::Routine) => return None,
+        Some(LogKind::Output) => {
+            return Some(format!("{who} | {}", without_colours(field("line")?)));
         }
-        "resume failed" => format!("failed to wake{}", after(": ", "cause")),
-        message if level > Level::INFO => format!("{message} {fields:?}"),
-        message => format!("{message}{}{}", after(": ", "reason"), after(": ", "cause")),
+        Some(LogKind::Woke) => format!("woke in {}{}", span(took?), after(" for ", "trigger")),
+        Some(LogKind::Slept) => format!("went to sleep ({})", field("trigger")?),
+        Some(LogKind::WakeFailed) => match field("reason").and_then(Reason::from_name) {
+            Some(Reason::NoCapacity) => format!("waits for room{}", after(": ", "cause")),
+            Some(Reason::ActorLocked) => format!("waits{}", after(": ", "cause")),
+            _ => format!("failed to wake{}", after(": ", "cause")),
+        },
+        None if *event.level() > Level::INFO => format!("{message} {fields:?}"),
+        None => format!("{message}{}{}", after(": ", "reason"), after(": ", "cause")),
     };
     Some(format!("{who}: {story}"))
 }

@@ -1,4 +1,5 @@
-//! Keeps an outage from flooding the log. Only warnings are limited.
+//! A rate limit that keeps an outage from flooding the log. `logging` applies it to every log line,
+//! but only warnings are limited.
 
 use std::{
     fmt::Debug,
@@ -16,19 +17,21 @@ use tracing::{
 use tracing_subscriber::layer::{Context, Filter};
 
 const WINDOW: Duration = Duration::from_secs(10);
-/// In one window, for one kind of warning and one reason, over all actors.
+/// The most actors for which one kind of warning with one reason is logged in one window.
 const MOST_ACTORS: u32 = 100;
 const REMEMBERED: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 
+/// The fields by which two warnings count as the same.
 #[derive(Clone, PartialEq, Eq, Hash)]
-struct Subject {
+struct WarningKey {
+    /// The place in the code that logs the warning.
     kind: Identifier,
     reason: String,
-    /// `None` stands for all actors.
+    /// The actor that the warning names, or `None` for the count over all actors.
     actor: Option<String>,
 }
 
-impl Visit for Subject {
+impl Visit for WarningKey {
     fn record_debug(&mut self, field: &Field, value: &dyn Debug) {
         match field.name() {
             "actor" => self.actor = Some(format!("{value:?}")),
@@ -38,19 +41,20 @@ impl Visit for Subject {
     }
 }
 
-/// Lets a warning through once a window for each actor and reason.
-pub struct Repeats(Mutex<LruCache<Subject, (Instant, u32)>>);
+/// A `tracing` filter that lets a warning through once in each window for each actor and reason.
+pub struct RepeatFilter(Mutex<LruCache<WarningKey, (Instant, u32)>>);
 
-impl Default for Repeats {
+impl Default for RepeatFilter {
     fn default() -> Self {
         Self(Mutex::new(LruCache::sparse(REMEMBERED)))
     }
 }
 
-impl Repeats {
-    fn admit(&self, subject: Subject, most: u32) -> bool {
+impl RepeatFilter {
+    /// Counts a warning, and returns whether it is among the first `most` of its key's window.
+    fn admit(&self, key: WarningKey, most: u32) -> bool {
         let mut seen = self.0.lock();
-        let (since, count) = seen.get_or_insert_mut(subject, || (Instant::now(), 0));
+        let (since, count) = seen.get_or_insert_mut(key, || (Instant::now(), 0));
         if since.elapsed() >= WINDOW {
             (*since, *count) = (Instant::now(), 0);
         }
@@ -59,7 +63,7 @@ impl Repeats {
     }
 }
 
-impl<S> Filter<S> for Repeats {
+impl<S> Filter<S> for RepeatFilter {
     fn enabled(&self, _: &Metadata<'_>, _: &Context<'_, S>) -> bool {
         true
     }
@@ -69,9 +73,9 @@ impl<S> Filter<S> for Repeats {
             return true;
         }
         let kind = event.metadata().callsite();
-        let mut subject = Subject { kind, reason: String::new(), actor: Some(String::new()) };
-        event.record(&mut subject);
-        let all_actors = Subject { actor: None, ..subject.clone() };
-        self.admit(subject, 1) && self.admit(all_actors, MOST_ACTORS)
+        let mut key = WarningKey { kind, reason: String::new(), actor: Some(String::new()) };
+        event.record(&mut key);
+        let all_actors = WarningKey { actor: None, ..key.clone() };
+        self.admit(key, 1) && self.admit(all_actors, MOST_ACTORS)
     }
 }

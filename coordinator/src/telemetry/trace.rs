@@ -1,6 +1,8 @@
-//! Carries a client's trace from its headers, through spans, to the backend's.
+//! This module carries a client's W3C trace context from its headers, through the coordinator's
+//! spans, to the headers that the backend gets. The `Wake` handler calls [`from_headers`], and the
+//! core calls [`enter`] through its observer.
 
-use http::{HeaderMap, HeaderValue};
+use http::HeaderMap;
 use opentelemetry::{
     propagation::{Extractor, Injector, TextMapPropagator},
     trace::TraceContextExt,
@@ -11,7 +13,8 @@ use rouse_proto::TRACE_HEADERS;
 use tracing::Span;
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 
-/// The values are copied, so that they do not pin a connection's read buffer.
+/// Returns the trace context in a call's headers. The values are copied, so that they do not keep a
+/// connection's read buffer alive.
 pub fn from_headers(headers: &HeaderMap) -> Trace {
     let mut trace = Trace::default();
     for name in TRACE_HEADERS {
@@ -22,15 +25,8 @@ pub fn from_headers(headers: &HeaderMap) -> Trace {
     trace
 }
 
-pub fn add_to(trace: &Trace, headers: &mut HeaderMap) {
-    for name in TRACE_HEADERS {
-        if let Some(value) = trace.get(name).and_then(|value| HeaderValue::from_str(value).ok()) {
-            headers.insert(name, value);
-        }
-    }
-}
-
-/// With no export there is no span, and the client's own ids pass through.
+/// Makes `span` a child of `trace`, and returns the context to pass on to calls within that span.
+/// When traces are not exported there is no span, and the client's own ids pass through.
 pub fn enter(trace: &Trace, span: &Span) -> Trace {
     let mut carrier = Carrier(trace.clone());
     if !span.is_disabled() {
@@ -44,6 +40,7 @@ pub fn enter(trace: &Trace, span: &Span) -> Trace {
     carrier.0
 }
 
+/// A wrapper through which OpenTelemetry's propagator reads and writes a [`Trace`].
 struct Carrier(Trace);
 
 impl Extractor for Carrier {

@@ -40,6 +40,7 @@ spec:
         - --admin-listen=0.0.0.0:7401
         - --drain-timeout=25s
         - --log-format=json
+        - --dual-stack
         env:
         - name: VALKEY_PASSWORD
           valueFrom:
@@ -71,6 +72,15 @@ spec:
   ports:
   - { name: grpc, port: 7400, targetPort: grpc }
   - { name: admin, port: 7401, targetPort: admin }
+---
+# This address stays the same, so gateways reach a replica while DNS still lists only old ones.
+apiVersion: v1
+kind: Service
+metadata:
+  name: rouse-coordinator-any
+spec:
+  selector: { app.kubernetes.io/name: rouse-coordinator }
+  ports: [{ name: grpc, port: 7400, targetPort: grpc }]
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

@@ -41,6 +41,8 @@ spec:
         - --max-memory=1GiB
         - --access-log=/dev/stdout
         - --metrics-listen=0.0.0.0:9901
+        - --coordinator=rouse-coordinator-any:7400
+        - --dual-stack
         ports:
         - { name: http, containerPort: 8080 }
         # This port serves only /ready and /stats/prometheus of the admin interface.

@@ -20,6 +20,7 @@ spec:
         - --drain-timeout=25s
         - --log-format=json
         - --substrate-api=v1
+        - --dual-stack
         volumeMounts:
         - { name: identity, mountPath: /run/identity, readOnly: true }
       volumes:

@@ -29,6 +29,8 @@ spec:
         - --max-hold=60s
         - --max-memory=1GiB
         - --access-log=/dev/stdout
+        - --coordinator=rouse-coordinator-any:7400
+        - --dual-stack
         ports:
         - { $patch: replace }
         - { name: https, containerPort: 8443 }

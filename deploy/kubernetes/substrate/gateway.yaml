@@ -24,9 +24,15 @@ spec:
         - --max-memory=1GiB
         - --access-log=/dev/stdout
         - --metrics-listen=0.0.0.0:9901
+        - --coordinator=rouse-coordinator-any:7400
+        - --dual-stack
+        - --connect-listen=0.0.0.0:8081
+        ports:
+        - { name: connect, containerPort: 8081 }
         volumeMounts:
         - { name: identity, mountPath: /run/identity, readOnly: true }
-      # A generated config has one listener, so the Service's port 443 has an Envoy of its own.
+      # A generated config has TLS on all its listeners or on none,
+      # so the Service's ports with TLS have an Envoy of their own.
       - name: envoy-tls
         image: rouse-gateway
         args:
@@ -43,8 +49,12 @@ spec:
         - --tls-cert=/run/identity/server.pem
         - --sds-dir=/tmp/tls-sds
         - --metrics-listen=0.0.0.0:9902
+        - --coordinator=rouse-coordinator-any:7400
+        - --dual-stack
+        - --connect-listen=0.0.0.0:8444
         ports:
         - { name: https, containerPort: 8443 }
+        - { name: connect-tls, containerPort: 8444 }
         - { name: admin-tls, containerPort: 9902 }
         readinessProbe:
           httpGet: { path: /ready, port: admin-tls }

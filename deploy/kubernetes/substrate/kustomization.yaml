@@ -11,4 +11,6 @@ patches:
 - target: { kind: NetworkPolicy, name: rouse-gateway }
   patch: |
     - { op: add, path: /spec/ingress/0/ports/-, value: { port: 8443 } }
+    - { op: add, path: /spec/ingress/0/ports/-, value: { port: 8081 } }
+    - { op: add, path: /spec/ingress/0/ports/-, value: { port: 8444 } }
     - { op: add, path: /spec/ingress/1/ports/-, value: { port: 9902 } }

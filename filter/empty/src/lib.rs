@@ -1,4 +1,5 @@
-//! What any filter built on the SDK costs before it does anything.
+//! This Wasm filter does nothing. The benchmark runs it to measure what any filter built on the
+//! proxy-wasm SDK costs before it does any work.
 #![cfg(target_arch = "wasm32")]
 
 use proxy_wasm::traits::{Context, HttpContext};

@@ -1,4 +1,8 @@
-//! `Host`, as a dynamic module's callbacks.
+//! This module implements `Host` with the callbacks that Envoy offers a dynamic module.
+//!
+//! Envoy resumes or answers a request at once, and calls further hooks while it does so. `Host`
+//! must not call back into the worker, so those actions are only queued here, and `WorkerThread`
+//! runs them once the worker has returned.
 
 use std::{
     cell::{Cell, RefCell},
@@ -11,50 +15,63 @@ use std::{
     },
 };
 
-use rouse_proto::SERVICE;
+use rouse_proto::{SERVICE, filter_config::CoordinatorClusters};
 use slab::Slab;
 
 use super::{
-    abi::{self, Callout, Filter, Headers, Level},
-    alarm,
-    plugin::{Metric, Plugin},
-    stream::Stream,
-    texts::Texts,
+    abi::{self, Callout, EnvoyFilterHandle, HeaderMapKind, Level},
+    packed_pairs::PackedPairs,
+    plugin::{EnvoyMetric, Plugin},
+    stream::NativeStream,
+    timer,
 };
 use crate::{
     Millis,
-    cache::Target,
-    config::Coordinator,
-    headers::{GRPC_TIMEOUT, TICKET},
+    cache::RouteTarget,
+    headers::{GRPC_TIMEOUT, REPLAY, TARGET},
     hold::format_grpc_timeout,
-    host::{BodyProgress, Call, CallId, Cluster, Host, MetricId, StreamId},
-    refusal::Refusal,
+    host::{
+        BodyProgress, CallId, CoordinatorCluster, GrpcCall, Host, MetricId, ProbeCall, StreamId,
+    },
+    local_reply::LocalReply,
+    tunnels::Sender,
     wire::CONNECT_FAILURE_FLAG,
 };
 
 /// The value of the filter's one gauge, which Envoy does not let a module read.
 static GAUGE: AtomicI64 = AtomicI64::new(0);
 
+/// The `Host` of one worker in the native module.
 pub struct NativeHost {
     plugin: Weak<Plugin>,
-    coordinator: Coordinator,
-    pub streams: RefCell<Slab<Rc<Stream>>>,
-    pub current: RefCell<Option<Rc<Stream>>>,
-    /// By their request, and Envoy's number for them there.
+    coordinator: CoordinatorClusters,
+    /// The open requests on this thread, each at the index that is its `StreamId`.
+    pub streams: RefCell<Slab<Rc<NativeStream>>>,
+    /// The request that the `Host` methods act on, while the worker is running.
+    pub current: RefCell<Option<Rc<NativeStream>>>,
+    /// The worker's id for each call under way. The key is the request that made the call, or
+    /// `None` for the config, with Envoy's number for the call there.
     pub calls: RefCell<BTreeMap<(Option<StreamId>, u64), CallId>>,
     last_call: Cell<CallId>,
-    pub put_off: RefCell<Vec<(Rc<Stream>, Act)>>,
-    metrics: RefCell<Vec<Metric>>,
+    /// The actions to run once the worker has returned, each with its request.
+    pub deferred: RefCell<Vec<(Rc<NativeStream>, DeferredAction)>>,
+    /// The metrics that the worker has defined, each at the index that is its `MetricId`.
+    metrics: RefCell<Vec<EnvoyMetric>>,
 }
 
-pub enum Act {
+/// An action on a request that has to wait until the worker has returned.
+pub enum DeferredAction {
+    /// The paused request goes on.
     Resume,
-    Refuse(Refusal, String),
+    /// The request gets this reply, with these details for the access log.
+    Refuse(LocalReply, String),
+    /// The delayed answer to an upload goes on.
     ResumeResponse,
 }
 
 impl NativeHost {
-    pub fn new(plugin: &Arc<Plugin>, coordinator: &Coordinator) -> Self {
+    /// Makes a host that has no requests yet. It does not keep the plugin alive.
+    pub fn new(plugin: &Arc<Plugin>, coordinator: &CoordinatorClusters) -> Self {
         Self {
             plugin: Arc::downgrade(plugin),
             coordinator: coordinator.clone(),
@@ -62,38 +79,60 @@ impl NativeHost {
             current: RefCell::default(),
             calls: RefCell::default(),
             last_call: Cell::default(),
-            put_off: RefCell::default(),
+            deferred: RefCell::default(),
             metrics: RefCell::default(),
         }
     }
 
-    pub fn stream(&self, id: StreamId) -> Option<Rc<Stream>> {
+    /// Returns an open request, or `None` if it has ended.
+    pub fn stream(&self, id: StreamId) -> Option<Rc<NativeStream>> {
         self.streams.borrow().get(id as usize).cloned()
     }
 
-    fn ask<T: Default>(&self, question: impl FnOnce(&Filter) -> T) -> T {
-        self.current.borrow().as_ref().map(|stream| question(&stream.envoy)).unwrap_or_default()
+    /// Runs `call` on Envoy's side of the current request. Returns the default if no request is
+    /// current.
+    fn with_envoy<T: Default>(&self, call: impl FnOnce(&EnvoyFilterHandle) -> T) -> T {
+        self.current.borrow().as_ref().map(|stream| call(&stream.envoy)).unwrap_or_default()
     }
 
-    /// As in Wasm, no route stays chosen by a value that the client gave and the filter has replaced.
+    /// Sets or removes a request header, and has Envoy choose the route again. As in Wasm, no route
+    /// stays chosen by a value that the client gave and the filter has replaced.
     fn change_request_header(&self, name: &str, value: Option<&str>) {
-        self.ask(|envoy| {
-            envoy.set_header(Headers::Request, name, value);
-            if name != TICKET {
+        self.with_envoy(|envoy| {
+            envoy.set_header(HeaderMapKind::Request, name, value);
+            if name != REPLAY && name != TARGET {
                 envoy.choose_route_again();
             }
         });
     }
 
-    fn put_off(&self, act: Act) {
-        self.put_off.borrow_mut().extend(self.current.borrow().clone().map(|one| (one, act)));
+    /// Sends a callout through a request, or else through the config, and gives it an id.
+    fn send(&self, callout: &Callout, request: Option<StreamId>) -> Option<CallId> {
+        let number = match request {
+            Some(id) => {
+                let stream = self.stream(id)?;
+                stream.has_called.set(true);
+                stream.envoy.call(callout)?
+            }
+            None => self.plugin.upgrade()?.envoy.call(callout)?,
+        };
+        self.last_call.set(self.last_call.get().wrapping_add(1));
+        self.calls.borrow_mut().insert((request, number), self.last_call.get());
+        Some(self.last_call.get())
     }
 
+    fn defer(&self, action: DeferredAction) {
+        self.deferred.borrow_mut().extend(self.current.borrow().clone().map(|one| (one, action)));
+    }
+
+    /// Gives the worker an id for a metric. Only the plugin's first worker defines the metric in
+    /// Envoy, and the others find it by name.
     fn define(&self, name: &str, is_gauge: bool) -> Option<MetricId> {
         let plugin = self.plugin.upgrade()?;
         let (mut all, mut own) = (plugin.metrics.lock(), self.metrics.borrow_mut());
         if !all.iter().any(|(known, _)| known == name) {
-            all.push((name.into(), Metric { id: plugin.envoy.define(name, is_gauge)?, is_gauge }));
+            let id = plugin.envoy.define(name, is_gauge)?;
+            all.push((name.into(), EnvoyMetric { id, is_gauge }));
         }
         own.push(all.iter().find(|(known, _)| known == name)?.1);
         (own.len() - 1).try_into().ok()
@@ -101,10 +140,10 @@ impl NativeHost {
 }
 
 impl Host for Rc<NativeHost> {
-    type Pairs = Texts;
+    type Pairs = PackedPairs;
 
     fn now(&self) -> Millis {
-        alarm::now()
+        timer::now()
     }
 
     fn random_seed(&self) -> u64 {
@@ -115,7 +154,16 @@ impl Host for Rc<NativeHost> {
         abi::log(Level::Warn, message);
     }
 
+    /// Writes the warning. Only `name_by: route` has any such, and `Plugin::new` refuses that.
+    fn warn_once(&self, message: &str) {
+        self.warn(message);
+    }
+
     fn set_ticking(&self, _: bool) {}
+
+    fn sees_bodies(&self) -> bool {
+        true
+    }
 
     fn define_counter(&self, name: &str) -> Option<MetricId> {
         self.define(name, false)
@@ -126,11 +174,11 @@ impl Host for Rc<NativeHost> {
     }
 
     fn add_to_metric(&self, metric: MetricId, amount: i64) {
-        if let Some(&Metric { id, is_gauge }) = self.metrics.borrow().get(metric as usize) {
+        if let Some(&EnvoyMetric { id, is_gauge }) = self.metrics.borrow().get(metric as usize) {
             if is_gauge {
                 GAUGE.fetch_add(amount, Relaxed);
             }
-            self.ask(|envoy| envoy.add_to_metric(id, is_gauge, amount));
+            self.with_envoy(|envoy| envoy.add_to_metric(id, is_gauge, amount));
         }
     }
 
@@ -138,10 +186,10 @@ impl Host for Rc<NativeHost> {
         GAUGE.load(Relaxed).try_into().unwrap_or(0)
     }
 
-    fn call(&self, call: &Call) -> Option<CallId> {
+    fn call(&self, call: &GrpcCall) -> Option<CallId> {
         let cluster = match call.cluster {
-            Cluster::Usual => &self.coordinator.cluster,
-            Cluster::Fallback => self.coordinator.fallback_cluster.as_ref()?,
+            CoordinatorCluster::Usual => &self.coordinator.cluster,
+            CoordinatorCluster::Fallback => self.coordinator.fallback_cluster.as_ref()?,
         };
         let path = ["/", SERVICE, "/", call.method].concat();
         let deadline = format_grpc_timeout(call.timeout);
@@ -159,50 +207,71 @@ impl Host for Rc<NativeHost> {
         let size = u32::try_from(call.message.len()).ok()?.to_be_bytes();
         let body = [&[0], &size[..], call.message].concat();
         let callout = Callout { cluster, headers: &headers, body: &body, timeout: call.timeout };
-        let number = match call.request {
-            Some(id) => {
-                let stream = self.stream(id)?;
-                stream.has_called.set(true);
-                stream.envoy.call(&callout)?
-            }
-            None => self.plugin.upgrade()?.envoy.call(&callout)?,
-        };
-        self.last_call.set(self.last_call.get().wrapping_add(1));
-        self.calls.borrow_mut().insert((call.request, number), self.last_call.get());
-        Some(self.last_call.get())
+        self.send(&callout, call.request)
     }
 
-    /// The worker cancels a call only as its request ends, and Envoy then does so by itself.
+    fn probe(
+        &self,
+        &ProbeCall { cluster, request, headers, timeout }: &ProbeCall,
+    ) -> Option<CallId> {
+        let headers: Vec<_> =
+            headers.iter().map(|(name, value)| (*name, value.as_bytes())).collect();
+        self.send(&Callout { cluster, headers: &headers, body: &[], timeout }, Some(request))
+    }
+
+    /// Does nothing. Envoy cancels a call by itself when its request ends, and until then the worker
+    /// ignores its answer.
     fn cancel_call(&self, _: CallId) {}
 
     fn enter(&self, stream: StreamId) -> bool {
         self.stream(stream).map(|stream| self.current.replace(Some(stream))).is_some()
     }
 
-    fn request_headers(&self) -> Texts {
-        self.ask(|envoy| envoy.headers(Headers::Request))
+    fn request_headers(&self) -> PackedPairs {
+        self.with_envoy(|envoy| envoy.headers(HeaderMapKind::Request))
     }
 
-    fn route_metadata(&self) -> Texts {
-        self.ask(|envoy| envoy.route_metadata("rouse"))
+    fn route_metadata(&self) -> PackedPairs {
+        self.with_envoy(|envoy| envoy.route_metadata("rouse"))
     }
 
-    /// `Plugin::new` refuses a config that asks for it.
-    fn virtual_host_metadata(&self) -> Texts {
-        Texts::default()
+    /// Returns nothing, since Envoy hides this metadata from a module. `Plugin::new` refuses a
+    /// config that asks for it.
+    fn virtual_host_metadata(&self) -> PackedPairs {
+        PackedPairs::default()
     }
 
-    fn leads_to_a_cluster(&self) -> bool {
-        self.ask(Filter::has_cluster)
+    /// Returns nothing, since a module cannot read nested metadata. `Plugin::new` refuses a config
+    /// that needs it.
+    fn route_resource(&self) -> Vec<u8> {
+        Vec::new()
+    }
+
+    /// Returns nothing, since only `name_by: route` needs it, which `Plugin::new` refuses.
+    fn route_name(&self) -> Vec<u8> {
+        Vec::new()
+    }
+
+    fn cluster_name(&self) -> Vec<u8> {
+        self.with_envoy(EnvoyFilterHandle::cluster_name)
     }
 
     fn body_progress(&self) -> BodyProgress {
         let is_complete = self.current.borrow().as_ref().is_some_and(|it| it.has_whole_body.get());
-        BodyProgress { bytes: self.ask(Filter::buffered_bytes) as u64, is_complete }
+        let bytes = self.with_envoy(EnvoyFilterHandle::buffered_bytes) as u64;
+        BodyProgress { bytes, is_complete }
+    }
+
+    fn body_part(&self, sender: Sender, offset: usize, length: usize) -> Vec<u8> {
+        self.with_envoy(|envoy| envoy.received_part(sender, offset, length))
     }
 
     fn connection_id(&self) -> Option<u64> {
-        self.ask(Filter::connection_id)
+        self.with_envoy(EnvoyFilterHandle::connection_id)
+    }
+
+    fn client_address(&self) -> String {
+        self.with_envoy(EnvoyFilterHandle::source_address)
     }
 
     fn set_request_header(&self, name: &str, value: &str) {
@@ -215,35 +284,35 @@ impl Host for Rc<NativeHost> {
 
     #[inline(never)]
     fn set_state(&self, name: &str, value: &str) {
-        self.ask(|envoy| envoy.set_text_state(&["wasm.", name].concat(), value));
+        self.with_envoy(|envoy| envoy.set_text_state(&["wasm.", name].concat(), value));
     }
 
-    fn set_upstream(&self, target: &Target) -> bool {
+    fn set_upstream(&self, target: &RouteTarget) -> bool {
         let mut states = target.filter_state.iter();
-        self.ask(|envoy| states.all(|state| envoy.set_typed_state(state.key, &state.value)))
+        self.with_envoy(|envoy| states.all(|state| envoy.set_typed_state(state.key, &state.value)))
     }
 
     fn resume(&self) {
-        self.put_off(Act::Resume);
+        self.defer(DeferredAction::Resume);
     }
 
-    fn refuse(&self, refusal: &Refusal, details: &str) {
-        self.put_off(Act::Refuse(refusal.clone(), details.into()));
+    fn refuse(&self, reply: &LocalReply, details: &str) {
+        self.defer(DeferredAction::Refuse(reply.clone(), details.into()));
     }
 
-    fn response_headers(&self) -> Texts {
-        self.ask(|envoy| envoy.headers(Headers::Response))
+    fn response_headers(&self) -> PackedPairs {
+        self.with_envoy(|envoy| envoy.headers(HeaderMapKind::Response))
     }
 
     fn set_response_header(&self, name: &str, value: &str) {
-        self.ask(|envoy| envoy.set_header(Headers::Response, name, Some(value)));
+        self.with_envoy(|envoy| envoy.set_header(HeaderMapKind::Response, name, Some(value)));
     }
 
     fn resume_response(&self) {
-        self.put_off(Act::ResumeResponse);
+        self.defer(DeferredAction::ResumeResponse);
     }
 
     fn could_not_connect(&self) -> bool {
-        self.ask(Filter::response_flags) & u64::from(CONNECT_FAILURE_FLAG) != 0
+        self.with_envoy(EnvoyFilterHandle::response_flags) & u64::from(CONNECT_FAILURE_FLAG) != 0
     }
 }

@@ -1,10 +1,13 @@
-//! The filter as a dynamic module of Envoy's. Each of Envoy's threads has a `Station`, with a worker
-//! of its own, for each `Plugin`. The main thread's makes the calls that outlive a request.
+//! This module is the filter's build as a dynamic module, which Envoy loads as a shared library.
+//!
+//! A `Plugin` is one configuration. Each of Envoy's threads has a `WorkerThread` for each `Plugin`,
+//! with a worker of its own. The main thread's worker makes the calls that outlive a request.
+//! Envoy's hooks come in through `abi`, and the worker's calls go out through `host`.
 
 mod abi;
-mod alarm;
 mod host;
+mod packed_pairs;
 mod plugin;
-mod station;
 mod stream;
-mod texts;
+mod timer;
+mod worker_thread;

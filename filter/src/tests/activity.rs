@@ -1,7 +1,10 @@
-use rouse_proto::v1::{Route, wake_response::Outcome};
+use rouse_proto::{
+    timing::REPORT_PERIOD,
+    v1::{Route, wake_response::Outcome},
+};
 
 use super::{mock::Envoy, *};
-use crate::activity::{Activity, REPORT_PERIOD};
+use crate::activity::{Activity, RouteOrigin};
 
 const NONE: [&str; 0] = [];
 
@@ -19,7 +22,7 @@ fn next_reports(envoy: &mut Envoy) -> Vec<String> {
     envoy.answer_reports(true)
 }
 
-#[case]
+#[test]
 fn an_open_stream_is_reported_until_just_after_it_ends() {
     let (envoy, id) = &mut with_a_request(60_000, &[HOST]);
     for _ in 0..5 {
@@ -31,7 +34,7 @@ fn an_open_stream_is_reported_until_just_after_it_ends() {
     assert!(!envoy.record().is_ticking);
 }
 
-#[case]
+#[test]
 fn any_number_of_cached_requests_make_one_report_which_is_repeated_until_it_is_stored() {
     let (envoy, id) = &mut with_a_request(60_000, &[HOST]);
     envoy.end(*id);
@@ -47,31 +50,36 @@ fn any_number_of_cached_requests_make_one_report_which_is_repeated_until_it_is_s
     assert_eq!((next_reports(envoy).len(), envoy.record().calls.len()), (0, 0));
 }
 
-#[case]
+#[test]
 fn passive_requests_are_not_reported() {
     let (envoy, _) = &mut with_a_request(60_000, &[HOST, (":path", "/up")]);
     assert_eq!([next_reports(envoy), next_reports(envoy)], [NONE, NONE]);
 }
 
-#[case]
+#[test]
 fn short_requests_to_unmanaged_actors_are_not_reported() {
     let (envoy, id) = &mut with_a_request(0, &[HOST]);
     envoy.end(*id);
     assert_eq!(next_reports(envoy), NONE);
 }
 
-#[case]
+#[test]
 fn a_stream_from_before_sleep_was_turned_on_is_reported() {
     let (envoy, _) = &mut with_a_request(0, &[HOST]);
     next_reports(envoy);
     assert_eq!(next_reports(envoy), ["demo/a"]);
 }
 
-#[case]
+#[test]
 fn many_actors_are_split_into_batches_that_a_coordinator_takes() {
     let mut activity = Activity::default();
     for number in 0..5000 {
-        activity.send(&format!("demo/actor-{number}").parse().unwrap(), false, true, NOW);
+        activity.send(
+            &format!("demo/actor-{number}").parse().unwrap(),
+            false,
+            RouteOrigin { called: NOW, is_managed: true },
+            NOW,
+        );
     }
     let batches = activity.reports(NOW);
     assert_eq!(batches.iter().map(|batch| batch.actors.len()).sum::<usize>(), 5000);

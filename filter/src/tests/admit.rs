@@ -1,9 +1,9 @@
 use rouse_proto::{Reason, v1::Mode};
 
 use super::*;
-use crate::ticket::Ticket;
+use crate::replay_header::ReplayHeader;
 
-#[case]
+#[test]
 fn the_first_way_to_name_the_actor_wins() {
     let mut keys = json!({"actor": "config", "actor_header": "X-Actor", "hosts": {"A.demo.localhost.": "hosts"}});
     let headers = [HOST, ("x-actor", "header")];
@@ -16,7 +16,7 @@ fn the_first_way_to_name_the_actor_wins() {
     assert_eq!(served(admit(keys, &headers)).actor.as_str(), "demo/a");
 }
 
-#[case]
+#[test]
 fn only_a_request_that_names_no_actor_may_pass() {
     let (keys, other) =
         (json!({"unmatched": "pass", "actor_header": "x-actor"}), (":authority", "x.test"));
@@ -27,7 +27,7 @@ fn only_a_request_that_names_no_actor_may_pass() {
     }
 }
 
-#[case]
+#[test]
 fn the_hold_is_the_requests_then_the_routes_then_the_configs() {
     let hold = |route: Option<Millis>, header: (&str, &str)| {
         let route = RouteMetadata { hold: route, ..Default::default() };
@@ -43,7 +43,7 @@ fn the_hold_is_the_requests_then_the_routes_then_the_configs() {
     assert_eq!(hold(None, ("grpc-timeout", "1H")), 3000);
 }
 
-#[case]
+#[test]
 fn a_hold_of_zero_nudges_and_a_no_wake_route_does_not() {
     assert_eq!((request_holding(0).mode, request_holding(0).deadline), (Mode::Nudge, NOW + 1000));
     let mode = |wake, path| {
@@ -55,7 +55,7 @@ fn a_hold_of_zero_nudges_and_a_no_wake_route_does_not() {
     assert_eq!([mode(None, "/"), mode(Some(true), "/healthz")], [Mode::Nudge; 2]);
 }
 
-#[case]
+#[test]
 fn a_body_known_to_exceed_the_buffer_cannot_be_replayed() {
     let keys = json!({"replay": {"listener": "outer", "buffer_bytes": 10}});
     let replayable = |header| served(admit(keys.clone(), &[HOST, header])).replayable;
@@ -63,7 +63,7 @@ fn a_body_known_to_exceed_the_buffer_cannot_be_replayed() {
     assert!(!replayable(("content-length", "11")) && !request_holding(1).replayable);
 }
 
-#[case]
+#[test]
 fn an_upgrade_can_be_replayed_only_if_it_is_a_get() {
     for method in ["GET", "POST"] {
         let headers = [HOST, (":method", method), ("upgrade", "spdy/3.1")];
@@ -72,21 +72,22 @@ fn an_upgrade_can_be_replayed_only_if_it_is_a_get() {
     }
 }
 
-#[case]
-fn only_the_internal_listener_trusts_a_ticket() {
-    let sent = Request { actor: "other/b".parse().unwrap(), waited: true, ..request_holding(700) };
-    let ticket = Ticket::write(&sent, "[::1]:9");
-    let headers = [HOST, ("x-rouse-replay", &ticket), ("x-rouse-hold-ms", "50000")];
+#[test]
+fn only_the_internal_listener_trusts_a_replay_header() {
+    let sent =
+        ActorRequest { actor: "other/b".parse().unwrap(), waited: true, ..request_holding(700) };
+    let replay_header = ReplayHeader::write(&sent, "[::1]:9");
+    let headers = [HOST, ("x-rouse-replay", &replay_header), ("x-rouse-hold-ms", "50000")];
     let on = |listener| json!({"replay": {"listener": listener}});
 
     assert_eq!(served(admit(on("outer"), &headers)).actor.as_str(), "demo/a");
     let failed_address = Some("[::1]:9".into());
-    let expected = Request { replays: 1, replayable: true, failed_address, ..sent };
+    let expected = ActorRequest { replays: 1, replayable: true, failed_address, ..sent };
     assert_eq!(served(admit(on("internal"), &headers)), expected);
     assert_eq!(admit(on("internal"), &[HOST]), Admission::Refuse(Reason::StaleRoute));
 }
 
-#[case]
+#[test]
 fn no_headers_panic_or_stretch_the_deadline() {
     let names = [
         ":authority",

@@ -7,10 +7,10 @@ const NAVIGATE: (&str, &str) = ("sec-fetch-mode", "navigate");
 
 fn refusal(reason: &str, page: &str) -> Option<Outcome> {
     let (reason, waiting_page) = (reason.into(), page.into());
-    Some(Outcome::Refusal(v1::Refusal { reason, waited: true, waiting_page }))
+    Some(Outcome::Refusal(v1::Refusal { reason, waited: true, waiting_page, has_moved: false }))
 }
 
-#[case]
+#[test]
 fn only_a_page_load_gets_html_and_only_with_the_page_on() {
     let html = ("accept", "text/html");
     for (is_on, headers, is_page) in [
@@ -35,7 +35,7 @@ fn only_a_page_load_gets_html_and_only_with_the_page_on() {
     }
 }
 
-#[case]
+#[test]
 fn an_actors_own_page_gets_the_script_whose_requests_never_reach_the_actor() {
     let mut envoy = Envoy::with(json!({"waiting_page": true}));
     let load = envoy.request(&[HOST, GET, NAVIGATE]);
@@ -50,7 +50,7 @@ fn an_actors_own_page_gets_the_script_whose_requests_never_reach_the_actor() {
     assert_eq!((poll.answer.unwrap().0, poll.upstream), (204, None));
 }
 
-#[case]
+#[test]
 fn only_a_listed_origin_may_read_a_refusal_and_only_a_named_one_passes_a_preflight() {
     let preflight = [(":method", "OPTIONS"), ("access-control-request-method", "PUT")];
     for (listed, origin, allowed, preflight_status) in [

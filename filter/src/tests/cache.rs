@@ -4,7 +4,7 @@ use rouse_proto::Endpoint;
 
 use super::*;
 use crate::{
-    cache::{REFRESH_INTERVAL, RouteCache, Target},
+    cache::{REFRESH_INTERVAL, RouteCache, RouteTarget},
     tables::{self, Hashing},
 };
 
@@ -13,9 +13,9 @@ fn actor(number: u8) -> Endpoint {
 }
 
 fn put(cache: &mut RouteCache, number: u8, address: &str, valid_until: Millis, now: Millis) {
-    let target = Arc::new(Target::new(
+    let target = Arc::new(RouteTarget::new(
         &actor(number).actor,
-        place(address),
+        location(address),
         &parse_config(json!({})).unwrap(),
         0,
     ));
@@ -26,7 +26,7 @@ fn cache_of(capacity: usize) -> RouteCache {
     RouteCache::new(capacity.try_into().unwrap())
 }
 
-#[case]
+#[test]
 fn a_busy_route_asks_for_one_refresh_in_good_time() {
     let mut cache = cache_of(1);
     put(&mut cache, 0, "old", NOW + 5000, NOW);
@@ -36,7 +36,7 @@ fn a_busy_route_asks_for_one_refresh_in_good_time() {
     assert!(asked.windows(2).all(|pair| pair[1] - pair[0] == REFRESH_INTERVAL), "{asked:?}");
 }
 
-#[case]
+#[test]
 fn a_failure_at_an_old_address_leaves_the_new_route_alone() {
     let mut cache = cache_of(1);
     put(&mut cache, 0, "new", NOW + 5000, NOW);
@@ -46,7 +46,7 @@ fn a_failure_at_an_old_address_leaves_the_new_route_alone() {
     assert!(cache.get(&actor(0), NOW).is_none());
 }
 
-#[case]
+#[test]
 fn a_bookmark_ends_with_its_route_while_another_request_still_has_the_target() {
     let ends: [fn(&mut RouteCache); 4] = [
         |cache| cache.remove(&actor(0)),
@@ -58,32 +58,37 @@ fn a_bookmark_ends_with_its_route_while_another_request_still_has_the_target() {
         let mut cache = cache_of(2);
         put(&mut cache, 0, "old", NOW + 5000, NOW);
         let hit = cache.get(&actor(0), NOW).unwrap();
-        assert_eq!(hit.bookmark.target(NOW).as_ref(), Some(&hit.target));
+        assert_eq!(hit.weak_route.target(NOW).as_ref(), Some(&hit.target));
         end(&mut cache);
-        assert_eq!(hit.bookmark.target(NOW), None);
+        assert_eq!(hit.weak_route.target(NOW), None);
     }
 }
 
-#[case]
+#[test]
 fn a_seed_changes_where_a_table_puts_a_name() {
-    let place = || Hashing::default().hash_one("a.demo.localhost");
-    let before = place();
-    assert_eq!(place(), before);
+    let hash = || Hashing::default().hash_one("a.demo.localhost");
+    let before = hash();
+    assert_eq!(hash(), before);
     tables::seed(1);
-    assert_ne!(place(), before);
+    assert_ne!(hash(), before);
 }
 
-#[case]
+#[test]
 fn actors_at_one_address_get_different_pools() {
     let pool = |id: &str| {
-        Target::new(&id.parse().unwrap(), place("same"), &parse_config(json!({})).unwrap(), 0)
-            .filter_state[1]
+        RouteTarget::new(
+            &id.parse().unwrap(),
+            location("same"),
+            &parse_config(json!({})).unwrap(),
+            0,
+        )
+        .filter_state[1]
             .clone()
     };
     assert!(pool("a/b") != pool("b/a") && pool("a/b") != pool("b") && pool("a/b") != pool("b-a"));
 }
 
-#[case]
+#[test]
 fn a_hit_is_the_latest_route_within_its_promise_and_the_size_is_bounded() {
     let steps = prop::collection::vec((0..8u8, 0..300u64, prop::option::of(0..1000u64)), 0..60);
     for_all(steps, |steps| {

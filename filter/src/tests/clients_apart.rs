@@ -1,12 +1,12 @@
-//! What keeps one client's login and address from another.
+//! These tests cover what keeps one client's login and address from another.
 
 use rouse_proto::v1::{Route, wake_response::Outcome};
 use serde_json::json;
 
-use super::{HOST, case, mock::Envoy, parse_config};
-use crate::{lookalikes::is_lookalike, ticket::Ticket};
+use super::{HOST, mock::Envoy, parse_config};
+use crate::{lookalikes::is_lookalike, replay_header::ReplayHeader};
 
-#[case]
+#[test]
 fn a_connection_login_gets_its_clients_own_pool_also_from_the_cache_and_in_a_replay() {
     let mut envoy = Envoy::with(json!({"replay": {"listener": "outer"}}));
     envoy.request(&[HOST]);
@@ -26,12 +26,13 @@ fn a_connection_login_gets_its_clients_own_pool_also_from_the_cache_and_in_a_rep
         let stream = envoy.stream(id);
         let own_pool = format!("http/1.1,rouse-client-{connection}");
         assert_eq!(stream.upstream_state[2..], [own_pool][..usize::from(is_private)]);
-        let ticket = Ticket::parse(stream.request["x-rouse-replay"].as_bytes()).unwrap();
-        assert_eq!(ticket.into_replay(0).client, is_private.then_some(connection));
+        let replay_header =
+            ReplayHeader::parse(stream.request["x-rouse-replay"].as_bytes()).unwrap();
+        assert_eq!(replay_header.into_replay(0).client, is_private.then_some(connection));
     }
 }
 
-#[case]
+#[test]
 fn only_a_name_that_reads_as_one_of_the_gateways_own_is_a_lookalike() {
     let config =
         parse_config(json!({"actor_header": "x_sandbox", "pass_header": ["x-user"]})).unwrap();

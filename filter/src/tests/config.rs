@@ -1,19 +1,19 @@
 use super::*;
 
-#[case]
+#[test]
 fn the_least_config_has_the_documented_defaults() {
     let config = parse_config(json!({})).unwrap();
-    assert_eq!((config.hold(), config.max_hold), (15_000, 60_000));
+    assert_eq!((config.hold(), config.max_hold.0), (15_000, 60_000));
     assert_eq!(config.host_pattern, ["{name}.{space}.localhost".parse().unwrap()]);
     assert!(config.replay.is_none());
 }
 
-#[case]
+#[test]
 fn a_low_max_hold_caps_the_default_hold() {
     assert_eq!(served(admit(json!({"max_hold": "2s"}), &[HOST])).deadline, NOW + 2000);
 }
 
-#[case]
+#[test]
 fn an_error_names_the_key_and_the_fix() {
     for (keys, words) in [
         (json!({"holds": "1s"}), ["holds", "expected one of"]),
@@ -36,16 +36,18 @@ fn an_error_names_the_key_and_the_fix() {
         let error = parse_config(keys).unwrap_err();
         assert!(words.iter().all(|word| error.contains(word)), "{words:?}: {error}");
     }
-    assert!(Config::parse(b"{}").unwrap_err().contains("coordinator"));
-    assert!(Config::parse(b" \n").unwrap_err().contains("empty"));
+    assert!(wire::parse_config(b"{}").unwrap_err().contains("coordinator"));
+    assert!(wire::parse_config(b" \n").unwrap_err().contains("empty"));
 }
 
-#[case]
+#[test]
 fn a_byte_order_mark_is_no_error() {
-    assert!(Config::parse(b"\xef\xbb\xbf{\"coordinator\": {\"cluster\": \"rouse\"}}\r\n").is_ok());
+    assert!(
+        wire::parse_config(b"\xef\xbb\xbf{\"coordinator\": {\"cluster\": \"rouse\"}}\r\n").is_ok()
+    );
 }
 
-#[case]
+#[test]
 fn route_metadata_takes_booleans_or_their_names() {
     let read = |key: &str, value: &[u8]| RouteMetadata::read([(key.as_bytes(), value)].into_iter());
     assert_eq!(read("wake", &[0]).unwrap().wake, Some(false));

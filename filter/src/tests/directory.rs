@@ -1,8 +1,8 @@
 use prost::Message;
-use rouse_proto::v1::{Mode, PassiveRule, ResolveResponse};
+use rouse_proto::v1::{Mode, PassiveRule, Refusal, ResolveResponse, wake_response::Outcome};
 
 use super::{mock::Envoy, *};
-use crate::{host::Cluster, path::Path};
+use crate::{host::CoordinatorCluster, path::NormalizedPath};
 
 fn gateway() -> Envoy {
     Envoy::with(json!({"directory": true}))
@@ -30,7 +30,7 @@ fn visit(envoy: &mut Envoy, host: &str) -> u32 {
     envoy.request(&[(":authority", host)])
 }
 
-#[case]
+#[test]
 fn one_answer_confirms_every_host_until_the_version_changes() {
     let mut envoy = gateway();
     for host in ["a", "b"] {
@@ -51,7 +51,7 @@ fn one_answer_confirms_every_host_until_the_version_changes() {
     }
 }
 
-#[case]
+#[test]
 fn steady_traffic_never_waits_for_the_directory() {
     let mut envoy = gateway();
     visit(&mut envoy, "a");
@@ -69,7 +69,7 @@ fn steady_traffic_never_waits_for_the_directory() {
     assert_eq!(checks, 8, "each 400 ms after the last was sent, at the next tick");
 }
 
-#[case]
+#[test]
 fn answers_are_kept_while_no_coordinator_answers_and_a_new_host_waits_on_its_own_deadline() {
     let mut envoy = gateway();
     let first = visit(&mut envoy, "a");
@@ -83,7 +83,7 @@ fn answers_are_kept_while_no_coordinator_answers_and_a_new_host_waits_on_its_own
     assert_eq!(wake(&mut envoy).0, "a");
     envoy.end(second);
 
-    envoy.record().clusters_down = vec![Cluster::Usual, Cluster::Fallback];
+    envoy.record().clusters_down = vec![CoordinatorCluster::Usual, CoordinatorCluster::Fallback];
     let new = envoy.request(&[(":authority", "b"), ("x-rouse-hold-ms", "3000")]);
     envoy.pass(2990);
     assert_eq!(envoy.stream(new).refusal, None);
@@ -91,7 +91,7 @@ fn answers_are_kept_while_no_coordinator_answers_and_a_new_host_waits_on_its_own
     assert_eq!(envoy.stream(new).refusal.unwrap(), "coordinator_unavailable");
 }
 
-#[case]
+#[test]
 fn the_time_spent_asking_comes_out_of_the_actors_own_hold() {
     for (keys, hold) in [(json!({}), 60_000), (json!({"fit_max_hold": true}), 90_000)] {
         let mut keys = keys;
@@ -104,7 +104,7 @@ fn the_time_spent_asking_comes_out_of_the_actors_own_hold() {
     }
 }
 
-#[case]
+#[test]
 fn a_client_that_allows_no_time_does_not_make_old_answers_good() {
     let mut envoy = gateway();
     visit(&mut envoy, "a");
@@ -125,7 +125,7 @@ fn a_client_that_allows_no_time_does_not_make_old_answers_good() {
     assert_eq!(wake(&mut envoy).0, "b");
 }
 
-#[case]
+#[test]
 fn all_of_a_passive_rule_must_match_and_only_page_loads_wake_on_navigation() {
     let rule = PassiveRule::default;
     let passive = vec![
@@ -157,7 +157,7 @@ fn all_of_a_passive_rule_must_match_and_only_page_loads_wake_on_navigation() {
     }
 }
 
-#[case]
+#[test]
 fn no_spelling_of_a_path_changes_what_it_is_under() {
     let words = || prop::collection::vec(prop::sample::select(&["a", "ab", "b"][..]), 0..4);
     let detours =
@@ -165,9 +165,27 @@ fn no_spelling_of_a_path_changes_what_it_is_under() {
     for_all((words(), words(), detours, any::<bool>()), |(path, prefix, detours, escapes)| {
         let spelled: String = path.iter().zip(detours).flat_map(|(word, by)| [by, word]).collect();
         let spelled = if escapes { spelled.replace('a', "%61") } else { spelled };
-        let read = |text: &str| Path::normalized(text.as_bytes());
+        let read = |text: &str| NormalizedPath::normalized(text.as_bytes());
         let plain = |words: &[&str]| read(&format!("/{}", words.join("/")));
         assert_eq!(read(&format!("/{spelled}?/b/..")), plain(&path));
         assert_eq!(read(&spelled).is_under(&plain(&prefix)), path.starts_with(&prefix));
     });
+}
+
+#[test]
+fn a_request_whose_actor_was_renamed_is_admitted_once_more_within_its_own_hold() {
+    let moved = || {
+        let refusal =
+            Refusal { reason: "actor_not_found".into(), has_moved: true, ..Refusal::default() };
+        Some(Outcome::Refusal(refusal))
+    };
+    let mut envoy = gateway();
+    let stream = envoy.request(&[(":authority", "a"), ("x-rouse-hold-ms", "3000")]);
+    resolve(&mut envoy, Some(entry(1, "old")));
+    envoy.pass(300);
+    assert_eq!(envoy.answer(moved()).message.actor, "old");
+    resolve(&mut envoy, Some(entry(2, "new")));
+    assert_eq!(envoy.record().calls[0].timeout, 2700);
+    assert_eq!(envoy.answer(moved()).message.actor, "new");
+    assert_eq!(envoy.stream(stream).refusal.unwrap(), "actor_not_found");
 }

@@ -1,18 +1,24 @@
-//! An Envoy that only records what it is told.
+//! This module is a mock `Host`, which only records what the worker tells it, and a driver through
+//! which tests send the worker requests, answers and ticks.
 
 use std::{cell::RefCell, collections::BTreeMap, rc::Rc};
 
 use prost::Message;
 use rouse_proto::v1::{
-    ReportRequest, ReportResponse, WakeRequest, WakeResponse, wake_response::Outcome,
+    PeekResponse, Presence, ReportRequest, ReportResponse, ReviewTunnelsRequest,
+    ReviewTunnelsResponse, TunnelRule, WakeRequest, WakeResponse, wake_response::Outcome,
 };
 
 use super::{Millis, NOW, Value, parse_config};
 use crate::{
-    cache::Target,
-    host::{BodyProgress, Call, CallId, Cluster, Host, MetricId, Pairs, StreamId},
-    refusal::Refusal,
-    worker::{Deployments, Flow, Shared, Worker},
+    cache::RouteTarget,
+    host::{
+        BodyProgress, CallId, CoordinatorCluster, GrpcCall, Host, MetricId, Pairs, ProbeCall,
+        StreamId,
+    },
+    local_reply::LocalReply,
+    tunnels::Sender,
+    worker::{Deployments, Flow, SharedState, Worker},
 };
 
 thread_local! {
@@ -32,7 +38,7 @@ pub fn headers(pairs: &[(&str, &str)]) -> Headers {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Stream {
+pub struct MockStream {
     pub request: Headers,
     pub response: Headers,
     pub state: Headers,
@@ -49,26 +55,38 @@ pub struct Stream {
 #[derive(Clone, Debug)]
 pub struct SentCall {
     pub id: CallId,
-    pub cluster: Cluster,
+    pub cluster: CoordinatorCluster,
     pub method: &'static str,
     pub message: WakeRequest,
     pub timeout: Millis,
-    /// The request that was current.
+    /// The request that was current when the call was made.
     pub stream: Option<StreamId>,
 }
 
 #[derive(Default)]
-pub struct Record {
+pub struct MockRecord {
     pub now: Millis,
     pub is_ticking: bool,
     /// The connection that the next request comes on.
     pub connection: u64,
-    pub streams: BTreeMap<StreamId, Stream>,
+    /// The address that the next request comes from.
+    pub client_address: String,
+    pub streams: BTreeMap<StreamId, MockStream>,
     pub route_metadata: Headers,
+    /// The cluster that every route leads to, which is none if this is empty.
+    pub cluster: String,
+    pub route_name: String,
+    pub route_resource: Vec<u8>,
+    /// The probes that have not been answered yet, each with its cluster and its headers.
+    pub probes: Vec<(CallId, String, Headers)>,
     pub calls: Vec<SentCall>,
-    /// Those that are not yet answered.
-    pub reports: Vec<(CallId, Vec<String>)>,
-    pub clusters_down: Vec<Cluster>,
+    /// The reports that have not been answered yet.
+    pub reports: Vec<(CallId, ReportRequest)>,
+    /// The reviews of tunnels that have not been answered yet.
+    pub reviews: Vec<(CallId, ReviewTunnelsRequest)>,
+    /// The part of a body that is passing.
+    passing: Vec<u8>,
+    pub clusters_down: Vec<CoordinatorCluster>,
     pub metrics: Vec<(String, i64)>,
     pub warnings: Vec<String>,
     current: Option<StreamId>,
@@ -76,10 +94,10 @@ pub struct Record {
 }
 
 #[derive(Clone)]
-pub struct Mock(Rc<RefCell<Record>>);
+pub struct Mock(Rc<RefCell<MockRecord>>);
 
 impl Mock {
-    fn current<T>(&self, act: impl FnOnce(&mut Stream) -> T) -> T {
+    fn current<T>(&self, act: impl FnOnce(&mut MockStream) -> T) -> T {
         let record = &mut *self.0.borrow_mut();
         act(record.streams.get_mut(&record.current.unwrap()).unwrap())
     }
@@ -100,8 +118,16 @@ impl Host for Mock {
         self.0.borrow_mut().warnings.push(message.into());
     }
 
+    fn warn_once(&self, message: &str) {
+        self.warn(message);
+    }
+
     fn set_ticking(&self, is_on: bool) {
         self.0.borrow_mut().is_ticking = is_on;
+    }
+
+    fn sees_bodies(&self) -> bool {
+        true
     }
 
     fn define_counter(&self, name: &str) -> Option<MetricId> {
@@ -122,14 +148,21 @@ impl Host for Mock {
         self.0.borrow().metrics[metric as usize].1.try_into().unwrap()
     }
 
-    fn call(&self, &Call { cluster, method, message, timeout, .. }: &Call) -> Option<CallId> {
+    fn call(
+        &self,
+        &GrpcCall { cluster, method, message, timeout, .. }: &GrpcCall,
+    ) -> Option<CallId> {
         let record = &mut *self.0.borrow_mut();
         if record.clusters_down.contains(&cluster) {
             return None;
         }
         record.last_id += 1;
         if method == "Report" {
-            record.reports.push((record.last_id, ReportRequest::decode(message).unwrap().actors));
+            record.reports.push((record.last_id, ReportRequest::decode(message).unwrap()));
+            return Some(record.last_id);
+        }
+        if method == "ReviewTunnels" {
+            record.reviews.push((record.last_id, ReviewTunnelsRequest::decode(message).unwrap()));
             return Some(record.last_id);
         }
         let message = if method == "Resolve" { &[] } else { message };
@@ -147,6 +180,13 @@ impl Host for Mock {
 
     fn cancel_call(&self, call: CallId) {
         self.0.borrow_mut().calls.retain(|sent| sent.id != call);
+    }
+
+    fn probe(&self, probe: &ProbeCall) -> Option<CallId> {
+        let record = &mut *self.0.borrow_mut();
+        record.last_id += 1;
+        record.probes.push((record.last_id, probe.cluster.into(), headers(probe.headers)));
+        Some(record.last_id)
     }
 
     fn enter(&self, stream: StreamId) -> bool {
@@ -167,16 +207,32 @@ impl Host for Mock {
         Headers::new()
     }
 
-    fn leads_to_a_cluster(&self) -> bool {
-        true
+    fn route_resource(&self) -> Vec<u8> {
+        self.0.borrow().route_resource.clone()
+    }
+
+    fn route_name(&self) -> Vec<u8> {
+        self.0.borrow().route_name.clone().into()
+    }
+
+    fn cluster_name(&self) -> Vec<u8> {
+        self.0.borrow().cluster.clone().into()
     }
 
     fn body_progress(&self) -> BodyProgress {
         self.current(|stream| stream.body)
     }
 
+    fn body_part(&self, _: Sender, offset: usize, length: usize) -> Vec<u8> {
+        self.0.borrow().passing[offset..offset + length].to_vec()
+    }
+
     fn connection_id(&self) -> Option<u64> {
         Some(self.0.borrow().connection)
+    }
+
+    fn client_address(&self) -> String {
+        self.0.borrow().client_address.clone()
     }
 
     fn set_request_header(&self, name: &str, value: &str) {
@@ -191,7 +247,7 @@ impl Host for Mock {
         self.current(|stream| stream.state.insert(name.into(), value.into()));
     }
 
-    fn set_upstream(&self, target: &Target) -> bool {
+    fn set_upstream(&self, target: &RouteTarget) -> bool {
         let pool = target.filter_state.get(1).map(|state| state.encoded.clone());
         let upstream = (target.address.clone(), pool.unwrap_or_default());
         let values = target.filter_state.iter().map(|state| state.value.clone());
@@ -203,7 +259,7 @@ impl Host for Mock {
         self.current(|stream| assert!(std::mem::take(&mut stream.is_paused)));
     }
 
-    fn refuse(&self, Refusal { status, headers, body, .. }: &Refusal, details: &str) {
+    fn refuse(&self, LocalReply { status, headers, body, .. }: &LocalReply, details: &str) {
         let headers = headers.iter().map(|(name, value)| (name.to_string(), value.clone()));
         self.current(|stream| stream.answer = Some((*status, headers.collect(), body.clone())));
         self.current(|stream| assert_eq!(stream.refusal.replace(details.into()), None));
@@ -226,7 +282,7 @@ impl Host for Mock {
     }
 }
 
-/// A worker, and the means to make things happen to it.
+/// A worker on a mock host, with methods that play Envoy's part.
 pub struct Envoy {
     worker: Worker<Mock>,
     host: Mock,
@@ -234,17 +290,21 @@ pub struct Envoy {
 
 impl Envoy {
     pub fn with(keys: Value) -> Self {
-        let host = Mock(Rc::new(RefCell::new(Record { now: NOW, ..Record::default() })));
+        let host = Mock(Rc::new(RefCell::new(MockRecord {
+            now: NOW,
+            cluster: "actors".into(),
+            ..MockRecord::default()
+        })));
         let config = parse_config(keys).unwrap();
-        let shared = DEPLOYMENTS.with(|all| Shared::find(all, &config));
+        let shared = DEPLOYMENTS.with(|all| SharedState::find(all, &config));
         Self { worker: Worker::new(host.clone(), config, shared), host }
     }
 
-    pub fn record(&self) -> std::cell::RefMut<'_, Record> {
+    pub fn record(&self) -> std::cell::RefMut<'_, MockRecord> {
         self.host.0.borrow_mut()
     }
 
-    pub fn stream(&self, id: StreamId) -> Stream {
+    pub fn stream(&self, id: StreamId) -> MockStream {
         self.record().streams[&id].clone()
     }
 
@@ -253,13 +313,15 @@ impl Envoy {
         self.record().metrics.iter().find(|(known, _)| *known == name).unwrap().1
     }
 
-    /// It has a body if it is a POST.
+    /// Sends the worker a request with these headers. The request has a body if it is a POST.
     pub fn request(&mut self, pairs: &[(&str, &str)]) -> StreamId {
         let id = {
             let mut record = self.record();
             record.last_id += 1;
             let id = record.last_id;
-            record.streams.insert(id, Stream { request: headers(pairs), ..Stream::default() });
+            record
+                .streams
+                .insert(id, MockStream { request: headers(pairs), ..MockStream::default() });
             id
         };
         self.host.enter(id);
@@ -275,6 +337,27 @@ impl Envoy {
         self.host.current(|stream| stream.is_lingering = flow == Flow::Linger);
     }
 
+    /// Passes some bytes through an open stream.
+    pub fn send(&mut self, id: StreamId, sender: Sender, bytes: &[u8]) {
+        self.host.enter(id);
+        self.record().passing = bytes.to_vec();
+        if self.worker.watches_body(id) {
+            self.worker.on_tunnel_bytes(id, sender, bytes.len(), false);
+        }
+    }
+
+    /// Answers every open review with one rule for all its actors, or fails it.
+    pub fn answer_reviews(&mut self, rule: Option<TunnelRule>) {
+        let reviews = std::mem::take(&mut self.record().reviews);
+        for (id, ReviewTunnelsRequest { actors }) in reviews {
+            let rules =
+                |rule: TunnelRule| actors.into_keys().map(|actor| (actor, rule.into())).collect();
+            let body =
+                rule.map(|rule| ReviewTunnelsResponse { rules: rules(rule) }.encode_to_vec());
+            self.worker.on_answer(id, body.as_deref());
+        }
+    }
+
     pub fn end(&mut self, id: StreamId) {
         self.record().streams.remove(&id);
         self.worker.on_stream_end(id);
@@ -286,6 +369,17 @@ impl Envoy {
         self.answer_at(0, body)
     }
 
+    /// Answers every open `Peek` with this presence, and returns how many there were.
+    pub fn answer_peeks(&mut self, presence: Presence) -> usize {
+        let body = PeekResponse { presence: presence.into(), ..PeekResponse::default() };
+        let mut count = 0;
+        while let Some(at) = { self.record().calls.iter().position(|call| call.method == "Peek") } {
+            self.answer_at(at, Some(body.encode_to_vec()));
+            count += 1;
+        }
+        count
+    }
+
     pub fn answer_at(&mut self, index: usize, body: Option<Vec<u8>>) -> SentCall {
         let call = self.record().calls.remove(index);
         self.record().current = None;
@@ -293,13 +387,27 @@ impl Envoy {
         call
     }
 
-    /// Returns the actors that were in them.
+    /// Answers the oldest probe with these headers, or fails it if there are none.
+    pub fn answer_probe(&mut self, response: &[(&str, &str)]) -> Headers {
+        let (id, _, sent) = self.record().probes.remove(0);
+        self.record().current = None;
+        self.worker.on_probe_answer(id, &headers(response));
+        sent
+    }
+
+    /// Answers every open report, and returns the actors that those reports named.
     pub fn answer_reports(&mut self, stored: bool) -> Vec<String> {
+        let reports =
+            self.answer_reports_with(ReportResponse { stored, ..ReportResponse::default() });
+        reports.into_iter().flat_map(|report| report.actors).collect()
+    }
+
+    pub fn answer_reports_with(&mut self, response: ReportResponse) -> Vec<ReportRequest> {
         let reports = std::mem::take(&mut self.record().reports);
         for (id, _) in &reports {
-            self.worker.on_answer(*id, Some(&ReportResponse { stored }.encode_to_vec()));
+            self.worker.on_answer(*id, Some(&response.encode_to_vec()));
         }
-        reports.into_iter().flat_map(|(_, actors)| actors).collect()
+        reports.into_iter().map(|(_, report)| report).collect()
     }
 
     pub fn pass(&mut self, time: Millis) {

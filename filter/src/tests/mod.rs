@@ -1,16 +1,25 @@
-//! The decisions' tests. They run natively, and as wasm32 under `wasm-bindgen-test`.
+//! These are the filter's unit tests, and the helpers that they share. They run natively, and as
+//! wasm32 under Node, where a `usize` has 32 bits as it does in Envoy.
 
 mod activity;
+mod admission_cache;
 mod admit;
 mod browsers;
 mod cache;
 mod clients_apart;
 mod config;
+mod destinations;
 mod directory;
+mod existing_routes;
+mod fail_open;
 mod formats;
+mod frames;
+mod interception;
 mod mock;
 mod ports_and_paths;
-mod precedent;
+mod recall;
+mod spread;
+mod tunnels;
 mod wait;
 mod worker;
 
@@ -20,28 +29,28 @@ use proptest::{
     prelude::*,
     test_runner::{self, RngAlgorithm, TestRng, TestRunner},
 };
+use rouse_proto::{
+    Reason,
+    filter_config::FilterConfig,
+    v1::{Refusal, Route, wake_response::Outcome},
+};
 use serde_json::{Value, json};
 
 use crate::{
     Millis,
-    admit::{Admission, Arrival, readmit},
-    cache::Place,
-    config::Config,
-    directory::Entry,
+    admit::{Admission, ArrivingRequest, readmit},
+    cache::ActorLocation,
+    directory::ResolvedActor,
     headers::RequestHead,
-    request::Request,
+    request::ActorRequest,
     route_metadata::RouteMetadata,
+    wire,
 };
-
-#[cfg(not(target_arch = "wasm32"))]
-use core::prelude::v1::test as case;
-#[cfg(target_arch = "wasm32")]
-use wasm_bindgen_test::wasm_bindgen_test as case;
 
 const NOW: Millis = 1_000_000;
 const HOST: (&str, &str) = (":authority", "a.demo.localhost");
 
-/// Seeded, so that every run tries the same inputs.
+/// Runs a check on 500 generated inputs. The generator is seeded, so every run tries the same ones.
 fn for_all<T: Debug>(inputs: impl Strategy<Value = T>, check: impl Fn(T)) {
     let rng = TestRng::deterministic_rng(RngAlgorithm::ChaCha);
     let config = test_runner::Config { cases: 500, ..Default::default() };
@@ -57,9 +66,9 @@ fn bytes() -> impl Strategy<Value = Vec<u8>> {
     prop::collection::vec(prop_oneof![4 => likely, 1 => any::<u8>()], 0..24)
 }
 
-fn parse_config(mut keys: Value) -> Result<Config, String> {
+fn parse_config(mut keys: Value) -> Result<FilterConfig, String> {
     keys.as_object_mut().unwrap().entry("coordinator").or_insert(json!({"cluster": "rouse"}));
-    Config::parse(keys.to_string().as_bytes())
+    wire::parse_config(keys.to_string().as_bytes())
 }
 
 fn admit_on(route: &RouteMetadata, keys: Value, headers: &[(&str, impl AsRef<[u8]>)]) -> Admission {
@@ -70,9 +79,12 @@ fn admit_on(route: &RouteMetadata, keys: Value, headers: &[(&str, impl AsRef<[u8
         return readmit(&head, NOW);
     }
     let headers = &mock::Headers::new();
-    let arrival = Arrival { config: &config, route, head: &head, headers, time: NOW };
+    let arrival = ArrivingRequest { config: &config, route, head: &head, headers, time: NOW };
     arrival.name().map_or_else(Admission::Refuse, |naming| {
-        arrival.admit(&naming, &Entry { actor: naming.question.actor.clone(), ..Entry::default() })
+        arrival.admit(
+            &naming,
+            &ResolvedActor { actor: naming.query.actor.clone(), ..ResolvedActor::default() },
+        )
     })
 }
 
@@ -81,17 +93,26 @@ fn admit(keys: Value, headers: &[(&str, &str)]) -> Admission {
 }
 
 #[track_caller]
-fn served(admission: Admission) -> Request {
+fn served(admission: Admission) -> ActorRequest {
     match admission {
         Admission::Serve(request) => request,
         other => panic!("{other:?}"),
     }
 }
 
-fn place(address: &str) -> Place {
-    Place { address: address.into(), ..Place::default() }
+/// Returns a coordinator's word that an actor whose sleep Rouse manages has long been awake.
+fn awake() -> Route {
+    Route { address: "10.0.0.1:80".into(), valid_ms: 10_000, usable_ms: 10_000, ..Route::default() }
 }
 
-fn request_holding(hold: Millis) -> Request {
+fn refusal(reason: Reason) -> Option<Outcome> {
+    Some(Outcome::Refusal(Refusal { reason: reason.name().into(), ..Refusal::default() }))
+}
+
+fn location(address: &str) -> ActorLocation {
+    ActorLocation { address: address.into(), ..ActorLocation::default() }
+}
+
+fn request_holding(hold: Millis) -> ActorRequest {
     served(admit(json!({}), &[HOST, ("x-rouse-hold-ms", &hold.to_string())]))
 }

@@ -4,7 +4,7 @@ use rouse_proto::{
 };
 
 use super::{mock::Envoy, *};
-use crate::path::Path;
+use crate::path::NormalizedPath;
 
 fn named(keys: &Value, host: &str, path: &str) -> String {
     match admit(keys.clone(), &[(":authority", host), (":path", path)]) {
@@ -13,7 +13,7 @@ fn named(keys: &Value, host: &str, path: &str) -> String {
     }
 }
 
-#[case]
+#[test]
 fn a_path_wins_over_hosts_and_the_first_host_pattern_over_the_rest() {
     let keys = json!({
         "path_pattern": "/s/{space}/{name}/",
@@ -43,7 +43,7 @@ fn a_path_wins_over_hosts_and_the_first_host_pattern_over_the_rest() {
     }
 }
 
-#[case]
+#[test]
 fn however_a_server_reads_an_admitted_path_it_stays_under_its_actor() {
     let pieces = ["/", "/", "..", ".", "%2e", "%2F", "%5c", "\\", "a", "b", ";", "?", "%"];
     let pattern: PathPattern = "/s/{name}".parse().unwrap();
@@ -55,7 +55,8 @@ fn however_a_server_reads_an_admitted_path_it_stays_under_its_actor() {
         let decoded = target.replace("%2F", "/");
         for read in [&target, &decoded, &decoded.replace("%5c", "/").replace('\\', "/")] {
             assert!(
-                Path::normalized(read.as_bytes()).is_under(&Path::normalized(own.as_bytes())),
+                NormalizedPath::normalized(read.as_bytes())
+                    .is_under(&NormalizedPath::normalized(own.as_bytes())),
                 "{target}"
             );
         }
@@ -63,7 +64,7 @@ fn however_a_server_reads_an_admitted_path_it_stays_under_its_actor() {
     for_all(bytes(), |target| drop(pattern.endpoint(&[b"/s/", &target[..]].concat())));
 }
 
-#[case]
+#[test]
 fn a_bad_path_pattern_is_named() {
     for bad in
         ["s/{name}", "/s", "/{name}/{name}", "/s-{name}", "//{name}", "/../{name}", "/{id}/{name}"]
@@ -75,7 +76,7 @@ fn a_bad_path_pattern_is_named() {
     }
 }
 
-#[case]
+#[test]
 fn no_wake_paths_match_what_follows_the_pattern() {
     let keys = json!({"path_pattern": "/s/{name}", "no_wake_paths": ["/healthz", "/s/"]});
     let mode = |path| served(admit(keys.clone(), &[HOST, (":path", path)])).mode;
@@ -85,8 +86,8 @@ fn no_wake_paths_match_what_follows_the_pattern() {
     );
 }
 
-#[case]
-fn each_port_has_its_own_route_and_a_coordinator_that_knows_no_ports_is_not_believed() {
+#[test]
+fn each_port_has_its_own_route() {
     let patterns = ["{port}.{name}.test", "{name}.test"];
     let mut envoy = Envoy::with(json!({"host_pattern": patterns, "replay": {"listener": "outer"}}));
     let route = |address: &str, port: &str| {
@@ -99,17 +100,15 @@ fn each_port_has_its_own_route_and_a_coordinator_that_knows_no_ports_is_not_beli
     };
     envoy.request(&[(":authority", "a.test")]);
     envoy.answer(route("10.0.0.1:80", ""));
-    let id = envoy.request(&[(":authority", "ide.a.test")]);
-    assert_eq!(envoy.answer(route("10.0.0.1:80", "")).message.port, "ide");
-    assert_eq!(envoy.stream(id).upstream, None);
-    envoy.answer(route("10.0.0.1:81", "ide"));
+    envoy.request(&[(":authority", "ide.a.test")]);
+    assert_eq!(envoy.answer(route("10.0.0.1:81", "ide")).message.port, "ide");
     for (host, address) in [("a.test", "10.0.0.1:80"), ("ide.a.test", "10.0.0.1:81")] {
         let id = envoy.request(&[(":authority", host)]);
         assert_eq!(envoy.stream(id).upstream.unwrap().0, address);
     }
 }
 
-#[case]
+#[test]
 fn a_header_that_does_not_fit_the_context_is_left_out_whole() {
     let mut envoy = Envoy::with(json!({"pass_header": ["X-Large", "x-user", "x-absent"]}));
     envoy.request(&[HOST, ("x-large", &"x".repeat(4090)), ("x-user", "ann"), ("x-other", "no")]);

@@ -3,8 +3,8 @@ use rouse_proto::v1::{Mode, PeekResponse, Refusal, Route, wake_response::Outcome
 
 use super::{mock::Envoy, *};
 use crate::{
-    budget::Ledger,
-    host::{BodyProgress, Cluster},
+    budget::BodyLedger,
+    host::{BodyProgress, CoordinatorCluster},
 };
 
 const THERE: &str = "10.0.0.1:80";
@@ -43,7 +43,7 @@ fn fate_of_new(envoy: &mut Envoy, headers: &[(&str, &str)]) -> String {
     fate(envoy, id)
 }
 
-#[case]
+#[test]
 fn a_request_is_held_on_its_own_deadline_and_its_response_says_for_how_long() {
     let envoy = &mut caching(json!({}));
     let id = envoy.request(&[HOST, ("x-rouse-hold-ms", "5000")]);
@@ -63,12 +63,12 @@ fn a_request_is_held_on_its_own_deadline_and_its_response_says_for_how_long() {
     assert_eq!((envoy.metric("requests.woken"), envoy.record().is_ticking), (1, false));
 }
 
-#[case]
+#[test]
 fn a_lost_call_is_retried_and_goes_to_the_fallback_when_no_replica_is_healthy() {
     let envoy = &mut caching(json!({}));
     let id = envoy.request(&[HOST]);
     envoy.pass(1000);
-    envoy.record().clusters_down = vec![Cluster::Usual, Cluster::Fallback];
+    envoy.record().clusters_down = vec![CoordinatorCluster::Usual, CoordinatorCluster::Fallback];
     envoy.answer(None);
     envoy.pass(1000);
     assert!(envoy.record().calls.is_empty() && envoy.record().warnings.len() == 1);
@@ -76,16 +76,19 @@ fn a_lost_call_is_retried_and_goes_to_the_fallback_when_no_replica_is_healthy() 
     envoy.record().clusters_down.pop();
     envoy.pass(210);
     let call = envoy.answer(route(THERE, 0, false));
-    assert!(call.cluster == Cluster::Fallback && (12_790..=13_000).contains(&call.timeout));
+    assert!(
+        call.cluster == CoordinatorCluster::Fallback && (12_790..=13_000).contains(&call.timeout)
+    );
     assert_eq!(fate(envoy, id), THERE);
 }
 
-#[case]
+#[test]
 fn a_call_that_runs_out_of_time_gets_the_obstacle_that_was_asked_for_ahead() {
     let envoy = &mut caching(json!({}));
     let ids = [(); 2].map(|()| envoy.request(&[HOST, ("x-rouse-hold-ms", "1000")]));
     envoy.pass(600);
-    let answer = PeekResponse { reason: "no_capacity".into() }.encode_to_vec();
+    let answer =
+        PeekResponse { reason: "no_capacity".into(), ..PeekResponse::default() }.encode_to_vec();
     let peek = envoy.answer_at(2, Some(answer));
     assert_eq!((peek.method, peek.stream, envoy.record().calls.len()), ("Peek", None, 2));
 
@@ -97,7 +100,7 @@ fn a_call_that_runs_out_of_time_gets_the_obstacle_that_was_asked_for_ahead() {
     assert_eq!(ids.map(|id| fate(envoy, id)), ["no_capacity"; 2]);
 }
 
-#[case]
+#[test]
 fn a_busy_route_is_refreshed_apart_from_any_request_and_dropped_when_its_actor_sleeps() {
     let envoy = &mut caching(json!({}));
     cache_a_route(envoy, 4000);
@@ -119,7 +122,7 @@ fn a_busy_route_is_refreshed_apart_from_any_request_and_dropped_when_its_actor_s
     }
 }
 
-#[case]
+#[test]
 fn only_what_a_replay_can_save_uses_the_cache() {
     let envoy = &mut caching(json!({}));
     cache_a_route(envoy, 60_000);
@@ -135,7 +138,7 @@ fn only_what_a_replay_can_save_uses_the_cache() {
     }
 }
 
-#[case]
+#[test]
 fn a_stale_response_that_was_not_replayed_is_refused_and_its_route_dropped() {
     let envoy = &mut caching(json!({}));
     let id = cache_a_route(envoy, 60_000);
@@ -143,7 +146,7 @@ fn a_stale_response_that_was_not_replayed_is_refused_and_its_route_dropped() {
     assert_eq!([fate(envoy, id), fate_of_new(envoy, &[HOST])], ["stale_route", "held"]);
 }
 
-#[case]
+#[test]
 fn only_the_listeners_of_one_deployment_share_routes() {
     let of = |authority| json!({"coordinator": {"cluster": "rouse", "authority": authority}});
     let [first, twin, other] = &mut ["one", "one", "two"].map(|authority| caching(of(authority)));
@@ -151,7 +154,7 @@ fn only_the_listeners_of_one_deployment_share_routes() {
     assert_eq!([fate_of_new(twin, &[HOST]), fate_of_new(other, &[HOST])], [THERE, "held"]);
 }
 
-#[case]
+#[test]
 fn requests_after_a_wake_share_no_pool_with_those_before_it() {
     for pool_key in ["server_name", "filter_state"] {
         let envoy = &mut caching(json!({"pool_key": pool_key}));
@@ -172,21 +175,21 @@ fn requests_after_a_wake_share_no_pool_with_those_before_it() {
     }
 }
 
-#[case]
+#[test]
 fn a_request_that_keeps_coming_back_is_a_loop() {
-    let (envoy, mut ticket) = (&mut caching(json!({})), String::new());
+    let (envoy, mut replay_header) = (&mut caching(json!({})), String::new());
     cache_a_route(envoy, 60_000);
     let fates = [(); 5].map(|()| {
-        let id = envoy.request(&[HOST, ("x-rouse-replay", &ticket)]);
-        ticket = envoy.stream(id).request["x-rouse-replay"].clone();
+        let id = envoy.request(&[HOST, ("x-rouse-replay", &replay_header)]);
+        replay_header = envoy.stream(id).request["x-rouse-replay"].clone();
         fate(envoy, id)
     });
     assert_eq!(fates, [THERE, THERE, THERE, THERE, "loop_detected"]);
-    let other = [(":authority", "b.demo.localhost"), ("x-rouse-replay", &ticket)];
+    let other = [(":authority", "b.demo.localhost"), ("x-rouse-replay", &replay_header)];
     assert_eq!(fate_of_new(envoy, &other), "held");
 }
 
-#[case]
+#[test]
 fn held_uploads_leave_room_for_other_actors_and_spaces() {
     let envoy = &mut caching(json!({"max_held_bytes": 100_000_000}));
     let held = ["a.one", "b.one", "c.one", "a.two"].map(|name| {
@@ -199,9 +202,10 @@ fn held_uploads_leave_room_for_other_actors_and_spaces() {
     assert_eq!(fate_of_new(envoy, &[HOST, POST, ("content-length", "100")]), "held");
 }
 
-#[case]
+#[test]
 fn an_actor_that_uploads_through_many_workers_still_leaves_room() {
-    let (ledgers, actor) = (&mut [(); 64].map(|()| Ledger::default()), request_holding(1).actor);
+    let (ledgers, actor) =
+        (&mut [(); 64].map(|()| BodyLedger::default()), request_holding(1).actor);
     let mut in_use = 0;
     for worker in (0..64).cycle().take(10_000) {
         if ledgers[worker].has_room(&actor, 1, 1000, in_use) {
@@ -213,7 +217,7 @@ fn an_actor_that_uploads_through_many_workers_still_leaves_room() {
     assert!(ledgers[0].has_room(&"demo/other".parse().unwrap(), 1, 1000, in_use));
 }
 
-#[case]
+#[test]
 fn a_refresh_that_is_overtaken_changes_nothing() {
     let envoy = &mut caching(json!({}));
     cache_a_route(envoy, 10_000);
@@ -228,7 +232,7 @@ fn a_refresh_that_is_overtaken_changes_nothing() {
     assert_eq!(fate_of_new(envoy, &[HOST]), ELSEWHERE);
 }
 
-#[case]
+#[test]
 fn a_body_of_no_stated_length_counts_as_large_unless_it_has_ended_or_is_grpc() {
     let grpc = ("content-type", "application/grpc");
     for (kind, bytes, is_complete, cost) in [
@@ -246,19 +250,19 @@ fn a_body_of_no_stated_length_counts_as_large_unless_it_has_ended_or_is_grpc() {
     }
 }
 
-#[case]
+#[test]
 fn a_large_body_is_replayed_twice_and_the_second_time_waits_for_a_new_address() {
     let envoy = &mut caching(json!({"replay": {"listener": "internal"}}));
     let mut replay = |earlier_replays, addresses: &[&str]| {
         let now = envoy.record().now;
-        let sent = Request {
+        let sent = ActorRequest {
             replays: earlier_replays,
             arrived: now,
             deadline: now + 15_000,
             ..request_holding(1)
         };
-        let ticket = crate::ticket::Ticket::write(&sent, THERE);
-        let id = envoy.request(&[HOST, POST, MEGABYTE, ("x-rouse-replay", &ticket)]);
+        let replay_header = crate::replay_header::ReplayHeader::write(&sent, THERE);
+        let id = envoy.request(&[HOST, POST, MEGABYTE, ("x-rouse-replay", &replay_header)]);
         for address in addresses {
             envoy.pass(250);
             envoy.answer(route(address, 0, false));
@@ -270,7 +274,7 @@ fn a_large_body_is_replayed_twice_and_the_second_time_waits_for_a_new_address() 
     assert_eq!(replay(2, &[]), ("stale_route".into(), 2_000_000));
 }
 
-#[case]
+#[test]
 fn whatever_happens_each_request_is_counted_once_and_leaves_nothing_behind() {
     for_all(prop::collection::vec(0..9u8, 0..60), |steps| {
         let (envoy, mut open, mut arrived) =
@@ -303,7 +307,7 @@ fn whatever_happens_each_request_is_counted_once_and_leaves_nothing_behind() {
     });
 }
 
-#[case]
+#[test]
 fn steady_traffic_leaves_a_route_once_it_is_replaced_withdrawn_or_over() {
     let fates = |envoy: &mut Envoy| {
         let ids = [(); 3].map(|()| envoy.request(&[HOST]));

@@ -1,22 +1,24 @@
-//! Gathering what a request's admission goes by: its route, its label's precedent and the directory.
+//! This module gathers what a request's admission depends on: its route's metadata, the admission
+//! cache and the directory's answer. `requests` calls it for each request from a client, and
+//! [`crate::admit`] makes the decision.
 
 use std::sync::Arc;
 
 use super::{
-    asking::Verdict,
-    requests::{Flow, Incoming, Start},
+    requests::{Flow, IncomingRequest, RequestStart},
     state::Worker,
 };
 use crate::{
-    admit::{Admission, Arrival},
-    cache::Target,
-    directory::Entry,
+    admit::{Admission, ArrivingRequest},
+    cache::RouteTarget,
+    directory::{DirectoryLookup, ResolvedActor},
     host::{Host, Pairs},
-    request::Request,
+    request::ActorRequest,
     route_metadata::RouteMetadata,
 };
 
-/// The virtual host's if that is wanted, and the route's.
+/// A request's unparsed metadata: first its virtual host's, if routes inherit that, and then its
+/// route's.
 pub(super) struct Metadata<P>(Option<P>, P);
 
 impl<P: Pairs> Metadata<P> {
@@ -24,41 +26,47 @@ impl<P: Pairs> Metadata<P> {
         self.0.iter().flat_map(Pairs::pairs).chain(self.1.pairs())
     }
 
+    /// Returns whether neither the virtual host nor the route sets anything for Rouse.
     pub fn is_empty(&self) -> bool {
         self.0.as_ref().is_none_or(Pairs::is_empty) && self.1.is_empty()
     }
 }
 
 impl<H: Host> Worker<H> {
+    /// Fetches the current request's metadata from Envoy.
     pub(super) fn metadata(&self) -> Metadata<H::Pairs> {
         let inherited =
             self.config.virtual_host_metadata.then(|| self.host.virtual_host_metadata());
         Metadata(inherited, self.host.route_metadata())
     }
 
-    pub(super) fn follow_precedent(
+    /// Admits a request from the admission cache, and also returns its route if the entry's
+    /// shortcut still works. Returns `None` if the request needs a full admission.
+    pub(super) fn admit_from_cache(
         &self,
-        incoming: &Incoming<H::Pairs>,
-    ) -> Option<(Request, Option<Arc<Target>>)> {
-        let Incoming { head, headers, start: Start { time, .. }, .. } = *incoming;
-        let precedent = self.precedents.find(&self.config, head, headers)?;
-        if let Some((question, entry)) = precedent.basis.as_deref()
-            && !self.shared.lock().directory.confirms(question, entry, time)
+        incoming: &IncomingRequest<H::Pairs>,
+    ) -> Option<(ActorRequest, Option<Arc<RouteTarget>>)> {
+        let IncomingRequest { head, headers, start: RequestStart { time, .. }, .. } = *incoming;
+        let cached = self.admissions.find(&self.config, head, headers)?;
+        if let Some((query, entry)) = cached.directory_answer.as_deref()
+            && !self.shared.lock().directory.confirms(query, entry, time)
         {
             return None;
         }
-        Some((precedent.follow(head, time), precedent.route.target(time)))
+        Some((cached.to_request(head, time), cached.route.target(time)))
     }
 
-    /// `given` is the directory's answer, if the request has waited for one.
+    /// Runs a full admission, caches the result if it can, and acts on it. The request may first be
+    /// held for the directory's answer. `given` is that answer, if the request has already waited
+    /// for it.
     #[cold]
     pub(super) fn admit(
         &mut self,
-        incoming: &Incoming<H::Pairs>,
+        incoming: &IncomingRequest<H::Pairs>,
         metadata: &Metadata<H::Pairs>,
-        given: Option<Arc<Entry>>,
+        given: Option<Arc<ResolvedActor>>,
     ) -> Flow {
-        let Incoming { head, headers, start: Start { time, .. }, .. } = *incoming;
+        let IncomingRequest { head, headers, start: RequestStart { time, .. }, .. } = *incoming;
         let route = match RouteMetadata::read(metadata.pairs()) {
             Ok(route) if route.enabled => route,
             Ok(_) => return self.act_on(Admission::Pass, incoming, None),
@@ -68,25 +76,30 @@ impl<H: Host> Worker<H> {
             }
         };
         let config = self.config.clone();
-        let arrival = Arrival { config: &config, route: &route, head, headers, time };
+        let arrival = ArrivingRequest { config: &config, route: &route, head, headers, time };
         let naming = match arrival.name() {
             Ok(naming) => naming,
             Err(reason) => return self.act_on(Admission::Refuse(reason), incoming, None),
         };
         let entry = match given {
-            None if config.directory => match self.consult(&naming.question, time) {
-                Verdict::Known(entry) => Some(entry),
-                Verdict::Ask(kept) => return self.inquire(incoming, &arrival, naming, kept),
+            None if config.directory => match self.consult_directory(&naming.query, time) {
+                DirectoryLookup::Fresh { entry, .. } => Some(entry),
+                DirectoryLookup::Stale(entry) => {
+                    return self.hold_for_resolve(incoming, &arrival, naming, Some(entry));
+                }
+                DirectoryLookup::Miss => {
+                    return self.hold_for_resolve(incoming, &arrival, naming, None);
+                }
             },
             given => given,
         };
-        let own = Entry { actor: naming.question.actor.clone(), ..Entry::default() };
+        let own = ResolvedActor { actor: naming.query.actor.clone(), ..ResolvedActor::default() };
         let admission = arrival.admit(&naming, entry.as_deref().unwrap_or(&own));
         if let Admission::Serve(request) = &admission
             && metadata.is_empty()
         {
-            let basis = entry.clone().map(|entry| (naming.question, entry));
-            self.precedents.note(&config, head, headers, request, basis);
+            let directory_answer = entry.clone().map(|entry| (naming.query, entry));
+            self.admissions.note(&config, head, headers, request, directory_answer);
         }
         self.act_on(admission, incoming, entry.as_deref())
     }

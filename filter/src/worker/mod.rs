@@ -1,23 +1,37 @@
-//! The filter for one configuration on one of Envoy's threads. `Worker` is in `state`, and each
-//! other file adds one of its jobs.
+//! This module is the filter for one configuration on one of Envoy's threads. A host passes Envoy's
+//! callbacks to a [`Worker`], which gets its decisions from the crate's other modules and carries
+//! them out through [`crate::host::Host`].
+//!
+//! `Worker` is defined in `state`, and most other files add one of its jobs. A request comes in at
+//! `requests`, and is admitted in `admitting`. If its route is cached, `routing` sends it on at
+//! once. Otherwise `holding` keeps it paused until `events` brings a coordinator's answer. A request
+//! that becomes a WebSocket or a TCP connection is then followed by `tunnelling`.
+//!
+//! Three files serve only gateways that do their own routing. `sorting` passes the requests that are
+//! for no actor, `probing` waits for a cluster after a wake, and `failing_open` passes requests
+//! while Rouse is at fault.
 
 mod admitting;
-mod answering;
-mod asking;
+mod body_budget;
 mod counters;
 mod events;
+mod failing_open;
 mod holding;
-mod lingering;
+mod lingering_close;
 mod passive_streams;
+mod probing;
+mod replying;
 mod reporting;
 mod requests;
+mod resolving;
 mod routing;
 mod shared;
+mod sorting;
 mod state;
-mod uploads;
+mod tunnelling;
 
 pub use self::{
     requests::Flow,
-    shared::{DEPLOYMENTS, Deployments, Lock, Shared},
+    shared::{DEPLOYMENTS, Deployments, Lock, SharedState},
     state::Worker,
 };

@@ -1,72 +1,99 @@
-//! Telling coordinators which actors are in use, so that none of those is put to sleep.
+//! This module tells coordinators which actors are in use, so that none of those is put to sleep.
+//! It notes each request's start and end in [`crate::activity`], sends that table's reports, and
+//! acts on the recalls that come back.
 
 use prost::Message;
 use rouse_proto::{
-    ActorId,
+    ActorId, timing,
     v1::{Mode, ReportRequest, ReportResponse},
 };
 
-use super::state::{Caller, Worker};
+use super::{
+    shared::SharedState,
+    state::{CallPurpose, Worker},
+};
 use crate::{
     Millis,
     activity::Batch,
-    cache::Target,
+    cache::RouteTarget,
     host::{Host, StreamId},
-    request::Request,
+    request::ActorRequest,
 };
 
-const REPORT_TIMEOUT: Millis = 2500;
-
 impl<H: Host> Worker<H> {
+    /// Notes a replay that has arrived, so that its outer request does not count as open while the
+    /// replay is held. A passive request never counts, and is left out.
     #[cold]
-    pub(super) fn note_replay(&mut self, stream: StreamId, request: &Request, now: Millis) {
+    pub(super) fn note_replay(&mut self, stream: StreamId, request: &ActorRequest, now: Millis) {
         if request.mode != Mode::NoWake {
-            let presence = self.shared.lock().activity.begin_replay(&request.actor, now);
-            self.present.insert(stream, presence);
+            let open_stream = self.shared.lock().activity.begin_replay(&request.actor, now);
+            self.open_streams.insert(stream, open_stream);
         }
     }
 
+    /// Notes a request that is about to go on, as a use of its actor or as a passive stream.
+    /// Returns `false` if its route has been released, in which case the request has to ask for
+    /// another.
     pub(super) fn note_sent(
         &mut self,
         stream: StreamId,
-        request: &Request,
-        target: &Target,
+        request: &ActorRequest,
+        target: &RouteTarget,
         now: Millis,
-    ) {
+    ) -> bool {
         if request.mode != Mode::NoWake {
             let (actor, is_replay) = (&request.actor, request.replays > 0);
-            let presence =
-                self.shared.lock().activity.send(actor, is_replay, target.is_managed, now);
-            self.present.insert(stream, presence);
+            let sent = self.shared.lock().activity.send(actor, is_replay, target.origin, now);
+            let Some(open_stream) = sent else { return false };
+            self.open_streams.insert(stream, open_stream);
             self.keep_ticking();
-        } else if target.is_managed {
+        } else if target.origin.is_managed {
             self.passive.add(stream, request, now);
             self.keep_ticking();
         }
+        true
     }
 
+    /// Notes that a request has ended, whether or not it was sent on.
     pub(super) fn note_end(&mut self, stream: StreamId) {
-        if let Some(presence) = self.present.remove(&stream) {
-            self.shared.lock().activity.end(&presence);
-        } else {
+        if let Some(open_stream) = self.open_streams.remove(&stream) {
+            self.shared.lock().activity.end(&open_stream);
+        } else if self.passed.destinations.remove(&stream).is_none() {
             self.passive.remove(stream);
         }
     }
 
+    /// Sends a `Report` call for each batch that is due.
     pub(super) fn send_reports(&mut self, now: Millis) {
         let batches = self.shared.lock().activity.reports(now);
         for batch in batches {
             let actors = batch.actors.iter().map(ActorId::to_string).collect();
-            let message = ReportRequest { actors }.encode_to_vec();
-            self.call("Report", &message, &[], REPORT_TIMEOUT, Caller::Report(batch));
+            let released =
+                batch.released.iter().map(|(actor, call)| (actor.to_string(), *call)).collect();
+            let message = ReportRequest { actors, worker: self.id, released }.encode_to_vec();
+            self.call("Report", &message, &[], timing::REPORT_TIMEOUT, CallPurpose::Report(batch));
         }
     }
 
+    /// Handles the reply to a report, and drops the cached routes that it recalls. An empty `body`
+    /// stands for a failed call, whose batch counts as not stored.
     pub(super) fn on_report_answer(&mut self, batch: &Batch, body: &[u8], now: Millis) {
-        let activity = &mut self.shared.lock().activity;
-        match ReportResponse::decode(body).is_ok_and(|response| response.stored) {
+        let ReportResponse { stored, recalled } = ReportResponse::decode(body).unwrap_or_default();
+        if !recalled.is_empty() {
+            self.keep_ticking();
+        }
+        let SharedState { activity, cache, .. } = &mut *self.shared.lock();
+        match stored {
             true => activity.note_stored(batch),
             false => activity.note_lost(batch, now),
+        }
+        for (actor, newest_call) in recalled {
+            if let Ok(actor) = actor.parse()
+                && activity.recall(&actor, newest_call, now)
+                && let Some(cache) = cache
+            {
+                cache.remove_actor(&actor);
+            }
         }
     }
 }

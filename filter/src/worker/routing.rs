@@ -1,107 +1,146 @@
-//! Pointing requests at their actors, and remembering where those are.
+//! This module points requests at their actors, and keeps the route cache in [`crate::cache`] up to
+//! date. `requests` uses it for cached routes, and `holding` and `events` for the routes that
+//! coordinators send.
 
 use std::sync::Arc;
 
 use rouse_proto::{
     ActorId, Endpoint, PortName, Reason,
+    filter_config::{PoolKey, Routing},
     v1::{Mode, WakeRequest},
 };
 
-use super::{counters::Count, state::Worker};
+use super::{counters::CounterKind, state::Worker};
 use crate::{
     Millis,
-    cache::Target,
-    config::{PoolKey, Routing},
+    cache::RouteTarget,
     headers::{self, RequestHead},
-    host::{Host, StreamId},
-    refusal::Form,
-    request::Request,
-    ticket::Ticket,
-    wait::Lent,
+    host::Host,
+    local_reply::ReplyForm,
+    replay_header::ReplayHeader,
+    request::ActorRequest,
+    spread,
+    wait::GrantedRoute,
 };
 
 const LONGEST_REFRESH_QUEUE: usize = 4096;
 
 impl<H: Host> Worker<H> {
+    /// Returns the request's cached route, and queues a refresh of it if one is due. Under `address`
+    /// routing, a request that cannot be replayed gets `None`. So does a replay, which also removes
+    /// the route that failed it.
     #[inline(never)]
     pub(super) fn cached_target(
         &mut self,
-        request: &Request,
+        request: &ActorRequest,
         head: &RequestHead,
         now: Millis,
-    ) -> Option<Arc<Target>> {
+    ) -> Option<Arc<RouteTarget>> {
         let mut shared = self.shared.lock();
         let (cache, endpoint) = (shared.cache.as_mut()?, request.endpoint());
         if let Some(failed) = &request.failed_address {
             cache.remove_address(&endpoint, failed);
             return None;
         }
-        let hit = request.replayable.then(|| cache.get(&endpoint, now))??;
-        // From the tick, since a call made for this request would end with it.
+        let may_use = request.replayable
+            || (self.config.routing == Routing::Existing && request.form != ReplyForm::Poll);
+        let hit = may_use.then(|| cache.get(&endpoint, now))??;
+        // The refresh is sent from the tick, since a call made for this request would end with it.
         if hit.wants_refresh && shared.refreshes.len() < LONGEST_REFRESH_QUEUE {
             shared.refreshes.push_back((endpoint, refresh(request, head)));
-            self.counters.add(Count::Refresh);
+            self.counters.add(CounterKind::Refresh);
         }
         drop(shared);
-        self.precedents.note_route(&self.config, head, request, hit.bookmark);
+        self.admissions.note_route(&self.config, head, request, hit.weak_route);
         Some(hit.target)
     }
 
-    /// Takes note of an address from a coordinator.
+    /// Queues a `Wake` that stands in for a request: it counts as use, and starts a resume if the
+    /// request may, but waits for none.
+    pub(super) fn wake_in_background(&self, request: &ActorRequest) {
+        let mode = if request.mode == Mode::Wait { Mode::Nudge } else { request.mode };
+        let message =
+            WakeRequest { mode: mode.into(), ..refresh(request, &RequestHead::default()) };
+        let refreshes = &mut self.shared.lock().refreshes;
+        if refreshes.len() < LONGEST_REFRESH_QUEUE {
+            refreshes.push_back((request.endpoint(), message));
+        }
+    }
+
+    /// Takes in a route from a coordinator, and returns its target. The route is cached unless it
+    /// has already been released or its promise is over. With no replay to fall back on, `existing`
+    /// routing caches only that an actor is awake whose sleep Rouse manages.
     pub(super) fn learn(
         &mut self,
         endpoint: &Endpoint,
-        Lent { place, valid_until, is_managed }: Lent,
+        GrantedRoute { location, valid_until, origin, is_recallable, last_wake }: GrantedRoute,
         now: Millis,
-    ) -> Arc<Target> {
-        let shared = &mut *self.shared.lock();
-        let wake = shared.wakes.number(&endpoint.actor);
-        let mut target = Target::new(&endpoint.actor, place, &self.config, wake);
-        target.is_managed = is_managed;
-        let target = Arc::new(target);
-        if let Some(cache) = &mut shared.cache {
+    ) -> Arc<RouteTarget> {
+        if is_recallable {
+            self.keep_ticking();
+        }
+        let (shared, actor) = (&mut *self.shared.lock(), &endpoint.actor);
+        let mut target =
+            RouteTarget::new(actor, location, &self.config, shared.wakes.number(actor));
+        target.origin = origin;
+        let is_existing = self.config.routing == Routing::Existing;
+        target.woke = last_wake.age.filter(|_| is_existing).map(|age| now.saturating_sub(age));
+        let valid_until = if is_existing && !origin.is_managed { 0 } else { valid_until };
+        let (target, is_released) =
+            (Arc::new(target), shared.activity.is_released(actor, origin.called));
+        if is_recallable {
+            let held_until = if is_released { now } else { valid_until };
+            shared.activity.hold_route(actor, origin.called, held_until, now);
+        }
+        if let Some(cache) = shared.cache.as_mut().filter(|_| !is_released) {
             cache.put(endpoint, target.clone(), valid_until, now, &mut self.rng);
         }
         target
     }
 
+    /// Returns whether the endpoint's cached route was stored after `time`.
     pub(super) fn has_learned_since(&self, endpoint: &Endpoint, time: Millis) -> bool {
-        self.shared
-            .lock()
-            .cache
-            .as_ref()
-            .is_some_and(|cache| cache.has_route_newer_than(endpoint, time))
+        let shared = self.shared.lock();
+        shared.cache.as_ref().is_some_and(|cache| cache.has_route_newer_than(endpoint, time))
     }
 
+    /// Removes the endpoint's route from the cache.
     pub(super) fn forget(&mut self, endpoint: &Endpoint) {
         if let Some(cache) = &mut self.shared.lock().cache {
             cache.remove(endpoint);
         }
     }
 
-    /// Points the current request at its actor.
+    /// Points the current request at its actor, by setting its headers and filter state. The caller
+    /// still has to let the request go on, or refuse it with the reason in the error.
     pub(super) fn route(
         &mut self,
-        stream: StreamId,
-        request: &Request,
-        target: &Target,
-        now: Millis,
+        request: &ActorRequest,
+        target: &RouteTarget,
     ) -> Result<(), Reason> {
-        self.note_sent(stream, request, target, now);
         if !self.config.actor_host_headers.is_empty() || !self.config.actor_id_headers.is_empty() {
             self.name_in_headers(&request.actor)?;
         }
         if self.config.routing == Routing::Existing {
             return Ok(());
         }
-        self.host.set_request_header(headers::TICKET, &Ticket::write(request, &target.address));
+        if target.terms.speaks_http2 {
+            self.host.set_request_header(headers::USE_HTTP2, "true");
+        }
+        let speaks_http2 = target.terms.speaks_http2;
+        let target = match target.others.is_empty() {
+            true => target,
+            false => self.choose(target, request),
+        };
+        self.host
+            .set_request_header(headers::REPLAY, &ReplayHeader::write(request, &target.address));
         if self.config.pool_key == Some(PoolKey::FilterState) && target.wake > 0 {
             self.host.set_state("rouse.wake", itoa::Buffer::new().format(target.wake));
         }
         let is_usual = target.suits(&self.config) && !request.is_tunnel && request.client.is_none();
         let is_set = match is_usual {
             true => self.host.set_upstream(target),
-            false => self.host.set_upstream(&self.adapt(target, request)),
+            false => self.host.set_upstream(&self.adapt(target, request, speaks_http2)),
         };
         if !is_set {
             self.warn(|_| "rouse cannot set the upstream address; use Envoy 1.37 or later".into());
@@ -110,21 +149,42 @@ impl<H: Host> Worker<H> {
         Ok(())
     }
 
+    #[inline(never)]
+    fn choose<'a>(&mut self, route: &'a RouteTarget, request: &ActorRequest) -> &'a RouteTarget {
+        let client_ip = || {
+            let address = self.host.client_address();
+            address
+                .rsplit_once(':')
+                .map_or(&*address, |(ip, _)| ip)
+                .trim_matches(['[', ']'])
+                .to_owned()
+        };
+        spread::choose(route, request, client_ip, &mut self.rng)
+    }
+
     /// Returns the target as this config and this request need it.
     #[cold]
-    fn adapt(&self, target: &Target, request: &Request) -> Target {
+    fn adapt(
+        &self,
+        target: &RouteTarget,
+        request: &ActorRequest,
+        speaks_http2: bool,
+    ) -> RouteTarget {
         let mut target = target.encoded_for(&request.actor, &self.config);
         if let Some(port) = self.config.connect_port.filter(|_| request.is_tunnel) {
             target = target.at_port(port);
         }
         match request.client {
-            Some(client) => target.for_client(client, request.form == Form::Grpc),
+            Some(client) => {
+                target.for_client(client, speaks_http2 || request.form == ReplyForm::Grpc)
+            }
             None => target,
         }
     }
 
+    /// Overwrites the current request's headers that are configured to name its actor.
     #[inline(never)]
-    fn name_in_headers(&self, actor: &ActorId) -> Result<(), Reason> {
+    pub(super) fn name_in_headers(&self, actor: &ActorId) -> Result<(), Reason> {
         for (name, pattern) in &self.config.actor_host_headers {
             self.host.set_request_header(name, &pattern.host(actor).ok_or(Reason::InvalidActor)?);
         }
@@ -135,8 +195,10 @@ impl<H: Host> Worker<H> {
     }
 }
 
+/// Returns the message that refreshes a request's route, which never wakes the actor. The sender
+/// fills in `worker` and `sent_ms`.
 #[cold]
-fn refresh(request: &Request, head: &RequestHead) -> WakeRequest {
+fn refresh(request: &ActorRequest, head: &RequestHead) -> WakeRequest {
     WakeRequest {
         actor: request.actor.to_string(),
         port: request.port.as_ref().map(PortName::to_string).unwrap_or_default(),

@@ -3,11 +3,7 @@
 use std::{future::pending, net::SocketAddr, sync::Arc};
 
 use async_trait::async_trait;
-use rouse_core::{
-    Trace,
-    backend::{Backend, Failure, Fault, Page, Route, SuspendError},
-    ready::{Prober, ReadyCheck},
-};
+use rouse_core::{Backend, Failure, Fault, Page, Prober, ReadyCheck, Route, SuspendError, Trace};
 use rouse_proto::ActorId;
 use tokio::{
     sync::oneshot,

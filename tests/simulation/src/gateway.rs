@@ -44,9 +44,9 @@ pub fn wake(actor: ActorId, mode: Mode, deadline: Instant) -> Wake {
         deadline,
         failed_address: None,
         unreplayable: false,
-        forget_failures: false,
-        reports_use: true,
+        is_by_hand: false,
         comes_back: false,
+        caller: Default::default(),
         trace: Default::default(),
     }
 }
@@ -101,13 +101,17 @@ impl Gateway {
 
     fn cached(&self, actor: &ActorId) -> Option<Outcome> {
         let (address, until) = *self.cache.lock().get(actor)?;
-        let valid = until - Instant::now();
-        (!valid.is_zero()).then_some(Outcome::Route {
+        let cache_for = until - Instant::now();
+        (!cache_for.is_zero()).then_some(Outcome::Route {
             address,
+            pool: None,
             identity: None,
-            valid,
-            usable: None,
+            cache_for,
+            send_within: None,
+            is_recallable: false,
             waited: false,
+            since_wake: None,
+            ready_path: None,
         })
     }
 
@@ -136,8 +140,8 @@ impl Gateway {
                 Err(_) => {}
             }
         };
-        if let Some(Outcome::Route { address, valid, .. }) = outcome {
-            self.cache.lock().insert(actor.clone(), (address, called + valid));
+        if let Some(Outcome::Route { address, cache_for, .. }) = outcome {
+            self.cache.lock().insert(actor.clone(), (address, called + cache_for));
         }
         world.history().wake_calls.push(WakeCall {
             life: life.id,
@@ -150,7 +154,9 @@ impl Gateway {
         });
         // A replica that was frozen got the call long after it was sent.
         outcome.filter(|outcome| match outcome {
-            Outcome::Route { valid, .. } => valid.is_zero() || called.elapsed() < *valid,
+            Outcome::Route { cache_for, .. } => {
+                cache_for.is_zero() || called.elapsed() < *cache_for
+            }
             _ => true,
         })
     }

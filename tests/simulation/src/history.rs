@@ -1,8 +1,8 @@
 //! What happened in one run. Times are virtual milliseconds from its start.
 
-use std::{net::SocketAddr, ops::RangeInclusive, time::Duration};
+use std::{collections::BTreeMap, net::SocketAddr, ops::RangeInclusive, time::Duration};
 
-use rouse_core::Outcome;
+use rouse_core::{Group, Outcome};
 use rouse_proto::{ActorId, v1::Mode};
 
 pub type Time = u64;
@@ -34,6 +34,12 @@ pub enum Story {
     HungSpace,
     /// Rouse puts the actors to sleep, among faults of every kind.
     Sleep,
+    /// One replica runs actors that need each other, in groups that are too small for them all.
+    Room,
+    /// Several replicas start and stop actors that need each other.
+    SharedNeeds,
+    /// Actors are paused with tunnels open to them.
+    Tunnels,
 }
 
 impl Story {
@@ -58,6 +64,8 @@ pub struct Limits {
     pub has_list: bool,
     /// The one replica keeps the store in its own memory, and loses it when it ends.
     pub is_lone: bool,
+    /// Set if the gateway does its own routing, to how late its control plane tells of an endpoint.
+    pub endpoint_lag: Option<Time>,
 }
 
 /// How a platform behaves once a stop has begun.
@@ -86,6 +94,7 @@ impl Default for Limits {
             stopping: Stopping::default(),
             has_list: false,
             is_lone: false,
+            endpoint_lag: None,
         }
     }
 }
@@ -116,6 +125,10 @@ pub enum FaultKind {
     LostReports,
     /// An Envoy worker ends, with all its streams.
     WorkerKilled,
+    /// An Envoy worker is frozen, with its streams open.
+    WorkerStalled,
+    /// A running actor ends by itself.
+    ActorCrash,
     /// Suspends are answered with "busy" or with an error, some after a long time.
     BalkySuspends,
 }
@@ -188,12 +201,44 @@ impl Run {
     }
 }
 
+/// What the actors need, and which limits they count against.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Layout {
+    pub needs: BTreeMap<ActorId, Vec<ActorId>>,
+    pub groups: BTreeMap<ActorId, Group>,
+}
+
+/// The time for which an actor took up room, from its start until nothing of it was left.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Uptime {
+    pub actor: ActorId,
+    pub span: Span,
+    /// When Rouse told it to stop, if it did.
+    pub suspended: Option<Time>,
+}
+
 /// From when a request was sent to an actor until its stream ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Use {
     pub actor: ActorId,
     pub span: Span,
     pub is_passive: bool,
+}
+
+/// What a client sent through one tunnel, and when the actor answered each message.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TunnelLog {
+    pub actor: ActorId,
+    pub opened: Time,
+    pub sent: Vec<Message>,
+    pub answered: Vec<(Message, Time)>,
+}
+
+/// Data or a ping from a client. No two messages in a tunnel are sent at the same time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Message {
+    pub sent: Time,
+    pub is_data: bool,
 }
 
 /// While an actor was half stopped. It took connections, and served none to the end.
@@ -235,6 +280,8 @@ pub struct History {
     pub limits: Limits,
     pub faults: Vec<Fault>,
     pub locks: Vec<(ActorId, Span)>,
+    pub layout: Layout,
+    pub uptimes: Vec<Uptime>,
     pub runs: Vec<Run>,
     pub requests: Vec<Request>,
     pub wake_calls: Vec<WakeCall>,
@@ -245,6 +292,9 @@ pub struct History {
     pub thefts: Vec<Theft>,
     pub uses: Vec<Use>,
     pub stops: Vec<Stop>,
+    pub tunnels: Vec<TunnelLog>,
+    /// The time of each call that an open tunnel caused.
+    pub tunnel_calls: Vec<(ActorId, Time)>,
     /// By `rouse sleep`.
     pub asked_sleeps: Vec<(ActorId, Span)>,
     pub outside_starts: Vec<(ActorId, Time)>,

@@ -44,18 +44,23 @@ pub fn require(invariant: u8, holds: bool, what: &str, evidence: impl Debug) -> 
 pub fn check(history: &History) -> Verdict {
     for call in &history.wake_calls {
         deadline_is_its_own(history, call)?;
-        route_is_current(history, call)?;
+        // The backend of that story answers within the replica, so there are no replies to compare.
+        if !matches!(history.limits.story, Story::Room | Story::SharedNeeds) {
+            route_is_current(history, call)?;
+        }
     }
     for request in &history.requests {
         // With no promise to keep, Rouse has only the two answers that `route_is_current` asks for.
-        let is_promised =
-            !matches!(request.outcome, Some(Outcome::Route { valid, .. }) if valid.is_zero());
+        let is_promised = !matches!(request.outcome, Some(Outcome::Route { cache_for, .. }) if cache_for.is_zero());
         let is_astray = request.served_by.as_ref().is_some_and(|actor| *actor != request.actor);
         require(6, !(is_astray && is_promised), "another actor got a request", request)?;
     }
     match history.limits.story {
         Story::Faults => check_faults(history)?,
         Story::Sleep => crate::sleep::check(history)?,
+        Story::Room => crate::room::check(history)?,
+        Story::SharedNeeds => crate::room::check_shared_needs(history)?,
+        Story::Tunnels => crate::tunnels::check(history)?,
         Story::Pause | Story::ThreeTimesCapacity => overload_is_not_made_worse(history)?,
         Story::NameFlood | Story::HungSpace => the_healthy_tenant_does_not_notice(history)?,
     }
@@ -245,15 +250,17 @@ fn waiters_are_pushed(history: &History) -> Verdict {
 }
 
 fn route_is_current(history: &History, call: &WakeCall) -> Verdict {
-    let Some(Outcome::Route { address, valid, usable, .. }) = call.outcome else { return Ok(()) };
+    let Some(Outcome::Route { address, cache_for, send_within, .. }) = call.outcome else {
+        return Ok(());
+    };
     let (ttl, start, end) = (history.limits.route_ttl, *call.span.start(), *call.span.end());
     let is_its = |answer: &&Answer| {
         (answer.life, &answer.actor, answer.address) == (call.life, &call.actor, address)
             && answer.came <= end
     };
     let mut answers = history.answers.iter().filter(is_its);
-    if !valid.is_zero() {
-        let valid_until = start + valid.as_millis() as Time;
+    if !cache_for.is_zero() {
+        let valid_until = start + cache_for.as_millis() as Time;
         let is_in_time = end < valid_until || history.was_down(call.life, &call.span);
         let is_kept = is_in_time && answers.any(|answer| valid_until <= answer.made + ttl);
         return require(6, is_kept, "a route outlived its promise", call);
@@ -263,7 +270,8 @@ fn route_is_current(history: &History, call: &WakeCall) -> Verdict {
     };
     // A managed actor's route may be within its promise, and still not be for caching.
     let is_promised = |answer: &Answer| {
-        usable.is_some() && (end <= answer.made + ttl || history.was_down(call.life, &call.span))
+        send_within.is_some()
+            && (end <= answer.made + ttl || history.was_down(call.life, &call.span))
     };
     let is_current = answers
         .any(|answer| is_promised(answer) || (answer.asked >= start && is_confirmed(answer)));

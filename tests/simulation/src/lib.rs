@@ -11,14 +11,21 @@ mod invariants;
 mod life;
 mod overload;
 mod platform;
+#[path = "../../../filter/src/probe_series.rs"]
+mod probe_series;
 mod replica;
+mod room;
 mod scenario;
 mod server;
 mod sleep;
 mod store;
+#[allow(dead_code, reason = "tunnels are neither closed by their ends nor made of TCP here")]
+#[path = "../../../filter/src/tunnels.rs"]
+mod tunnel_table;
+mod tunnels;
 mod world;
 
-// What `activity` takes from the rest of the filter.
+// The filter's files take their hash tables from this path.
 use foldhash as tables;
 
 pub use self::{
@@ -32,18 +39,46 @@ pub use self::{
 /// One seed in this many is a story of overload, which takes far longer to run.
 const OVERLOAD_EVERY: u64 = 40;
 const SLEEP_EVERY: u64 = 3;
+const ROOM_EVERY: u64 = 12;
 
-type Millis = history::Time;
+/// The kinds of story that a seed can choose.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum StoryKind {
+    Faults,
+    Sleep,
+    Room,
+    SharedNeeds,
+    Tunnels,
+    Overload,
+}
+
+impl StoryKind {
+    pub fn of(seed: u64) -> Self {
+        match seed {
+            _ if seed.is_multiple_of(OVERLOAD_EVERY) => Self::Overload,
+            _ if seed.is_multiple_of(SLEEP_EVERY) => Self::Sleep,
+            _ if seed % ROOM_EVERY == 1 => Self::Room,
+            _ if seed % ROOM_EVERY == 7 => Self::SharedNeeds,
+            _ if seed % ROOM_EVERY == 5 => Self::Tunnels,
+            _ => Self::Faults,
+        }
+    }
+}
 
 pub fn run(seed: u64, sabotage: Option<Sabotage>) -> History {
     let runtime = virtual_time();
-    if seed.is_multiple_of(OVERLOAD_EVERY) {
-        let story = Story::OVERLOADS[(seed / OVERLOAD_EVERY) as usize % Story::OVERLOADS.len()];
-        runtime.block_on(overload::play(seed, story, sabotage))
-    } else if seed.is_multiple_of(SLEEP_EVERY) {
-        runtime.block_on(sleep::play(seed, sabotage.filter(|sabotage| sabotage.is_of_sleep())))
-    } else {
-        runtime.block_on(scenario::play(seed, sabotage))
+    let kind = StoryKind::of(seed);
+    let sabotage = sabotage.filter(|sabotage| sabotage.story_kind() == kind);
+    match kind {
+        StoryKind::Overload => {
+            let story = Story::OVERLOADS[(seed / OVERLOAD_EVERY) as usize % Story::OVERLOADS.len()];
+            runtime.block_on(overload::play(seed, story, sabotage))
+        }
+        StoryKind::Sleep => runtime.block_on(sleep::play(seed, sabotage)),
+        StoryKind::Room => runtime.block_on(room::play(seed, sabotage)),
+        StoryKind::SharedNeeds => runtime.block_on(room::play_shared_needs(seed, sabotage)),
+        StoryKind::Tunnels => runtime.block_on(tunnels::play(seed, sabotage)),
+        StoryKind::Faults => runtime.block_on(scenario::play(seed, sabotage)),
     }
 }
 

@@ -3,7 +3,7 @@
 use std::{process::ExitCode, thread};
 
 use clap::Parser;
-use rouse_simulation::{Sabotage, check, run};
+use rouse_simulation::{Sabotage, StoryKind, check, run};
 
 #[derive(Parser)]
 struct Flags {
@@ -13,17 +13,22 @@ struct Flags {
     /// Run this seed alone, and print its history
     #[arg(long)]
     seed: Option<u64>,
+    /// Run only the seeds of one kind of story
+    #[arg(long)]
+    only: Option<StoryKind>,
     /// Put a known mistake in
     #[arg(long)]
     sabotage: Option<Sabotage>,
 }
 
 fn main() -> ExitCode {
-    let Flags { seeds, seed, sabotage } = Flags::parse();
+    let Flags { seeds, seed, only, sabotage } = Flags::parse();
     if let Some(seed) = seed {
         println!("{:#?}", run(seed, sabotage));
     }
-    let seeds = seed.map_or(0..seeds, |seed| seed..seed + 1);
+    let seeds = seed
+        .map_or(0..seeds, |seed| seed..seed + 1)
+        .filter(move |seed| only.is_none_or(|kind| kind == StoryKind::of(*seed)));
     let threads = thread::available_parallelism().map_or(1, usize::from);
     let run_share = |share| {
         let own = seeds.clone().skip(share).step_by(threads);

@@ -44,7 +44,9 @@ pub async fn play(seed: u64, story: Story, sabotage: Option<Sabotage>) -> Histor
         Story::HungSpace => {
             tokio::join!(beside, send(&gateway, 300, 6000, HOLD, |n| actor(HUNG_SPACE, "n", n)));
         }
-        Story::Faults | Story::Sleep => unreachable!("it has a scenario of its own"),
+        Story::Faults | Story::Sleep | Story::Room | Story::SharedNeeds | Story::Tunnels => {
+            unreachable!("it has a scenario of its own")
+        }
     }
     sleep(ms(3 * HOLD)).await;
     gateway.deployment.finish()

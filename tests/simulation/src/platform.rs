@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
 
 use parking_lot::Mutex;
-use rouse_core::backend::Route;
+use rouse_core::Route;
 use rouse_proto::ActorId;
 use tokio::sync::Semaphore;
 

@@ -4,18 +4,17 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rouse_core::{
-    Coordinator, Surroundings,
-    config::{Config, OnStoreLoss, Policy},
+    Config, Coordinator, Dependencies, OnStoreLoss, Policy, ReadyCheck,
     lease::reclaim::reclaim_dead_leases,
-    ready::ReadyCheck,
 };
 use tokio::time::sleep;
 
 use crate::{
     backend::SimulatedBackend,
-    history::{FaultKind, History, RESUME_TIMEOUT, SUSPEND_TIMEOUT, Time, ms},
+    history::{FaultKind, History, RESUME_TIMEOUT, SUSPEND_TIMEOUT, Story, Time, ms},
     life::Life,
     platform::Platform,
+    room::{ListedLayout, Machine},
     server::Host,
     store::Link,
     world::{Sabotage, World},
@@ -31,6 +30,8 @@ pub struct Deployment {
     pub world: Arc<World>,
     pub platform: Arc<Platform>,
     pub store: Arc<Host>,
+    /// The backend in the stories of needs.
+    pub machine: Machine,
     /// By life, dead ones included.
     replicas: Mutex<Vec<Replica>>,
 }
@@ -38,7 +39,13 @@ pub struct Deployment {
 impl Deployment {
     pub fn start(world: Arc<World>) -> Self {
         let (platform, store) = (Platform::new(world.clone()), Host::start());
-        let this = Self { world, platform, store, replicas: Mutex::default() };
+        let this = Self {
+            machine: Machine::new(platform.clone()),
+            world,
+            platform,
+            store,
+            replicas: Mutex::default(),
+        };
         (0..this.world.limits.replicas).for_each(|_| this.start_replica());
         this
     }
@@ -46,8 +53,9 @@ impl Deployment {
     pub fn start_replica(&self) {
         let (world, life) = (&self.world, Life::new(self.replicas.lock().len()));
         let (waiters, resumes) = if world.limits.cramped { (3, 1) } else { (20_000, 1000) };
-        let config = Config {
+        let mut config = Config {
             node: "all-the-same".into(),
+            is_only_replica: world.limits.is_lone,
             lease_ttl: ms(world.limits.lease_ttl),
             lookup_timeout: ms(2000),
             max_waiters: waiters,
@@ -55,6 +63,7 @@ impl Deployment {
             max_concurrent_suspends: 64,
             max_concurrent_checks: 1024,
             defaults: Arc::new(Policy {
+                backend: "simulated".into(),
                 ready_check: ReadyCheck::Tcp,
                 resume_timeout: ms(RESUME_TIMEOUT),
                 on_store_loss: OnStoreLoss::Wait,
@@ -62,6 +71,8 @@ impl Deployment {
                 idle: world.limits.idle.map(Into::into),
                 suspend_timeout: ms(SUSPEND_TIMEOUT),
                 may_stop_unseen: world.sabotage != Some(Sabotage::TrustingAdoption),
+                sleeps_when_quiet: world.limits.story == Story::Tunnels,
+                ..Policy::default()
             }),
             listed: None,
         };
@@ -69,7 +80,7 @@ impl Deployment {
             Arc::new(SimulatedBackend { platform: self.platform.clone(), life: life.clone() });
         let (host, owner) = (self.store.clone(), life.clone());
         let link = Link { world: world.clone(), host, life: life.id, for_reclaim: false };
-        let surroundings = Surroundings {
+        let mut dependencies = Dependencies {
             backend: backend.clone(),
             prober: backend,
             store: Arc::new(link.clone()),
@@ -79,10 +90,26 @@ impl Deployment {
             spawn: Arc::new(move |task| owner.spawn(task)),
             seed: world.roll(0..=u64::MAX),
         };
+        if matches!(world.limits.story, Story::Room | Story::SharedNeeds) {
+            let is_local = world.limits.story == Story::Room;
+            let (resume_timeout, layout) = (ms(86_400_000), world.history().layout.clone());
+            let policy = Policy {
+                is_local,
+                may_stop_unseen: !is_local,
+                resume_timeout: if is_local { resume_timeout } else { ms(RESUME_TIMEOUT) },
+                ..(*config.defaults).clone()
+            };
+            config.listed = Some(Arc::new(ListedLayout {
+                layout,
+                policy: Arc::new(policy),
+                world: world.clone(),
+            }));
+            dependencies.backend = Arc::new(self.machine.clone());
+        }
         let link = Link { for_reclaim: true, ..link };
         life.spawn(async move { reclaim_dead_leases(&link, &()).await });
-        let coordinator = Coordinator::new(config, surroundings);
-        coordinator.start_sweeping();
+        let coordinator = Coordinator::new(config, dependencies);
+        coordinator.start();
         self.replicas.lock().push(Replica { life, coordinator });
     }
 
@@ -112,6 +139,17 @@ impl Deployment {
         let mut replicas = self.replicas.lock().clone();
         replicas.retain(|replica| !replica.life.dead.is_cancelled());
         replicas
+    }
+
+    /// Waits a little for a moment at which no review of an idle actor is under way.
+    pub async fn finish_when_quiet(&self) -> History {
+        for _ in 0..100 {
+            if self.finish().leftovers == 0 {
+                break;
+            }
+            sleep(ms(37)).await;
+        }
+        self.finish()
     }
 
     pub fn finish(&self) -> History {

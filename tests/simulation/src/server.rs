@@ -9,8 +9,8 @@ use std::{
 use futures_util::FutureExt;
 use parking_lot::Mutex;
 use rouse_core::{
-    lease::{Claim, LeaseStore, StoreResult, memory::MemoryStore},
-    sleep::MemoryRecords,
+    lease::{LeaseClaim, LeaseStore, StoreResult, memory::MemoryStore},
+    record::MemoryRecords,
 };
 use rouse_proto::ActorId;
 use tokio_util::sync::CancellationToken;
@@ -42,7 +42,7 @@ impl Host {
 pub struct Server {
     pub store: Arc<MemoryStore>,
     pub records: MemoryRecords,
-    pub holders: Mutex<BTreeMap<ActorId, Claim>>,
+    pub holders: Mutex<BTreeMap<ActorId, LeaseClaim>>,
     pub connected_owners: Mutex<BTreeSet<String>>,
     pub connections: Mutex<BTreeMap<LifeId, CancellationToken>>,
 }
@@ -71,7 +71,7 @@ impl Server {
         self.holders.lock().keys().for_each(|actor| self.store.evict(actor));
     }
 
-    fn holder(&self, actor: &ActorId) -> Option<Claim> {
+    fn holder(&self, actor: &ActorId) -> Option<LeaseClaim> {
         now(self.store.read(actor)).and(self.holders.lock().get(actor).cloned())
     }
 
@@ -79,12 +79,12 @@ impl Server {
     pub fn watch<T>(
         &self,
         world: &World,
-        (operation, actor, by): (&'static str, &ActorId, Option<&Claim>),
-        change: impl FnOnce(Option<&Claim>) -> T,
+        (operation, actor, by): (&'static str, &ActorId, Option<&LeaseClaim>),
+        change: impl FnOnce(Option<&LeaseClaim>) -> T,
     ) -> T {
         let before = self.holder(actor);
         let result = change(before.as_ref());
-        if let Some(Claim { owner, .. }) = before
+        if let Some(LeaseClaim { owner, .. }) = before
             && by.is_none_or(|by| by.owner != owner)
             && self.holder(actor).is_none_or(|after| after.owner != owner)
             && self.connected_owners.lock().contains(&owner)

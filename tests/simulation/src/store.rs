@@ -4,8 +4,8 @@ use std::{future::pending, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use rouse_core::lease::{
-    Channel, Claim, Cursor, Lease, LeaseStore, Notice, StoreError, StoreResult, Subscription,
-    Version,
+    Channel, Cursor, Lease, LeaseClaim, LeaseStore, LeaseVersion, Notice, StoreError, StoreResult,
+    Subscription,
 };
 use rouse_proto::{ActorId, Reason};
 use tokio::{
@@ -104,7 +104,11 @@ impl LeaseStore for Link {
         self.ask(move |server, link| link.relay(server.clone(), &actor, channel)).await
     }
 
-    async fn acquire(&self, claim: &Claim, replacing: Option<&Version>) -> StoreResult<bool> {
+    async fn acquire(
+        &self,
+        claim: &LeaseClaim,
+        replacing: Option<&LeaseVersion>,
+    ) -> StoreResult<bool> {
         let (claim, replacing) = (claim.clone(), replacing.cloned());
         self.ask(move |server, link| {
             server.watch(&link.world, ("acquire", &claim.actor, Some(&claim)), |_| {
@@ -118,12 +122,12 @@ impl LeaseStore for Link {
         .await
     }
 
-    async fn renew(&self, claim: &Claim, obstacle: Reason) -> StoreResult<bool> {
+    async fn renew(&self, claim: &LeaseClaim, obstacle: Reason) -> StoreResult<bool> {
         let claim = claim.clone();
         self.ask(move |server, _| now(server.store.renew(&claim, obstacle))).await
     }
 
-    async fn begin_attempt(&self, claim: &Claim, floor: u64) -> StoreResult<Option<u64>> {
+    async fn begin_attempt(&self, claim: &LeaseClaim, floor: u64) -> StoreResult<Option<u64>> {
         let claim = claim.clone();
         self.ask(move |server, Self { world, .. }| {
             let token = now(server.store.begin_attempt(&claim, floor))?;
@@ -133,7 +137,7 @@ impl LeaseStore for Link {
         .await
     }
 
-    async fn release(&self, claim: &Claim, notice: Notice) -> StoreResult<bool> {
+    async fn release(&self, claim: &LeaseClaim, notice: Notice) -> StoreResult<bool> {
         let claim = claim.clone();
         self.ask(move |server, Self { world, .. }| {
             server.watch(world, ("release", &claim.actor, Some(&claim)), |holder| {
@@ -145,7 +149,7 @@ impl LeaseStore for Link {
         .await
     }
 
-    async fn reclaim(&self, actor: &ActorId, version: &Version) -> StoreResult<bool> {
+    async fn reclaim(&self, actor: &ActorId, version: &LeaseVersion) -> StoreResult<bool> {
         let (actor, version) = (actor.clone(), version.clone());
         self.ask(move |server, link| {
             server.watch(&link.world, ("reclaim", &actor, None), |holder| match holder {

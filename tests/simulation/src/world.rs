@@ -1,11 +1,15 @@
 //! What every part of one run shares: the clock, the dice and the history.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use parking_lot::{Mutex, MutexGuard};
+use rouse_proto::ActorId;
 use tokio::time::Instant;
 
-use crate::history::{Fault, FaultKind, History, LifeId, Limits, Span, Time, ms};
+use crate::{
+    StoryKind,
+    history::{Fault, FaultKind, History, LifeId, Limits, Span, Time, ms},
+};
 
 /// A known mistake, put in on purpose to show that the checks can fail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -30,17 +34,40 @@ pub enum Sabotage {
     RouteToHalfStopped,
     /// An actor that runs with no record is served at once, however new the store is
     TrustingAdoption,
+    /// A worker sends a request on a route that it has released
+    UseReleasedRoute,
+    /// A worker that has fallen silent is taken to have gone
+    SilenceIsIdle,
+    /// A gateway that does its own routing sends a request on as soon as its actor is ready
+    NoProbes,
+    /// An actor that is up takes no room
+    UncountedActors,
+    /// An actor in no group does not keep its needs awake
+    UnseenDependents,
+    /// A start keeps its room, although nobody waits for it
+    StartsAreNeverEnded,
+    /// A drain does not look for dependents that other replicas are starting
+    UnseenSharedDependents,
+    /// A client's ping does not wake a paused actor
+    UnseenPings,
+    /// A ping's route is taken to cover later pings, although it may not be cached
+    LastingPingRoutes,
 }
 
 impl Sabotage {
-    pub fn is_of_sleep(self) -> bool {
-        use Sabotage::{
-            MissingIsIdle, NoFence, RouteToHalfStopped, TrustingAdoption, UncheckedCommit,
-        };
-        matches!(
-            self,
-            NoFence | UncheckedCommit | MissingIsIdle | RouteToHalfStopped | TrustingAdoption
-        )
+    /// Returns the kind of story that can show this mistake.
+    pub fn story_kind(self) -> StoryKind {
+        use Sabotage::*;
+        match self {
+            UseReleasedRoute | SilenceIsIdle | UncountedActors | UnseenDependents
+            | StartsAreNeverEnded => StoryKind::Room,
+            NoProbes | NoFence | UncheckedCommit | MissingIsIdle | RouteToHalfStopped
+            | TrustingAdoption => StoryKind::Sleep,
+            UnseenSharedDependents => StoryKind::SharedNeeds,
+            UnseenPings | LastingPingRoutes => StoryKind::Tunnels,
+            UngatedRetries => StoryKind::Overload,
+            SharedDeadline | UncheckedRelease | BlindReclaim | LapsedRoute => StoryKind::Faults,
+        }
     }
 }
 
@@ -48,6 +75,8 @@ pub struct World {
     pub limits: Limits,
     pub sabotage: Option<Sabotage>,
     pub started: Instant,
+    /// The actors that have a schedule, each with the start of its open window if it has one.
+    pub windows: Mutex<BTreeMap<ActorId, Option<Time>>>,
     rng: Mutex<fastrand::Rng>,
     history: Mutex<History>,
 }
@@ -56,7 +85,14 @@ impl World {
     pub fn new(seed: u64, limits: Limits, sabotage: Option<Sabotage>) -> Arc<Self> {
         let history = Mutex::new(History { limits, ..History::default() });
         let rng = Mutex::new(fastrand::Rng::with_seed(seed));
-        Arc::new(Self { limits, sabotage, started: Instant::now(), rng, history })
+        Arc::new(Self {
+            limits,
+            sabotage,
+            started: Instant::now(),
+            windows: Mutex::default(),
+            rng,
+            history,
+        })
     }
 
     pub fn now(&self) -> Time {

@@ -3,17 +3,26 @@
 use rouse_core::Outcome;
 use rouse_proto::{ActorId, Reason};
 use rouse_simulation::{
-    Client, Gateway, Interruption, Limits, Loss, Sabotage, Stopping, World, check, ms, run,
+    Client, Gateway, Interruption, Limits, Loss, Sabotage, Stopping, StoryKind, World, check, ms,
+    run,
 };
 use tokio::time::sleep;
 
 const SEEDS: u64 = 400;
-/// This seed makes a suspend call return just as the lease's holder writes its commit again.
-const RARE_SEED: u64 = 11535;
+/// Seeds whose stories are too rare for the first few hundred to have one.
+const RARE_SEEDS: [u64; 6] = [
+    // A suspend call returns just as the lease's holder writes its commit again.
+    11535, // A resume of a half-stopped actor hangs, and its lease is evicted.
+    35331,
+    // Two short cuts from the store would each swallow one try of the same touch.
+    73761,
+    // One replica's queue at the backend makes another take the backend for slower than it is.
+    43040, 73120, 79760,
+];
 
 #[test]
 fn the_invariants_hold() {
-    for seed in (0..SEEDS).chain([RARE_SEED]) {
+    for seed in (0..SEEDS).chain(RARE_SEEDS) {
         if let Err(violation) = check(&run(seed, None)) {
             panic!("{violation}\nSee it with: make simulate ARGS='--seed {seed}'");
         }
@@ -38,9 +47,19 @@ fn known_mistakes_are_caught() {
         (Sabotage::NoFence, 11),
         (Sabotage::UncheckedCommit, 11),
         (Sabotage::RouteToHalfStopped, 12),
+        (Sabotage::NoProbes, 12),
         (Sabotage::MissingIsIdle, 13),
+        (Sabotage::SilenceIsIdle, 11),
+        (Sabotage::UncountedActors, 18),
+        (Sabotage::UnseenDependents, 19),
+        (Sabotage::UnseenSharedDependents, 19),
+        (Sabotage::StartsAreNeverEnded, 20),
+        (Sabotage::UseReleasedRoute, 11),
+        (Sabotage::UnseenPings, 21),
+        (Sabotage::LastingPingRoutes, 21),
     ] {
-        let mut caught = (0..10 * SEEDS).filter_map(|seed| check(&run(seed, Some(sabotage))).err());
+        let seeds = (0..10 * SEEDS).filter(|seed| StoryKind::of(*seed) == sabotage.story_kind());
+        let mut caught = seeds.filter_map(|seed| check(&run(seed, Some(sabotage))).err());
         assert!(caught.any(|violation| violation.invariant == invariant), "{sabotage:?}");
     }
 }

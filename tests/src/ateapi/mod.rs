@@ -16,7 +16,6 @@ use http::{HeaderMap, Request};
 use http_body_util::BodyExt;
 use parking_lot::{Mutex, MutexGuard};
 use prost::Message;
-use rouse::backend::substrate::Api;
 use tokio::time::{Instant, sleep};
 use tonic::Code;
 
@@ -29,6 +28,26 @@ use crate::{
     server::{Answer, Server, Tls, header},
     wait::ms,
 };
+
+/// A version of Substrate's API. It is printed as `--substrate-api` takes it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Api {
+    V2026_07,
+    V2026_08,
+    V1,
+}
+
+impl Api {
+    pub fn workers_check_identity(self) -> bool {
+        self != Self::V2026_07
+    }
+}
+
+impl std::fmt::Display for Api {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(["2026-07", "2026-08", "v1"][*self as usize])
+    }
+}
 
 pub const REPLICAS: u8 = 3;
 

@@ -40,6 +40,62 @@ impl App {
         Self { name: name.into(), service, workload, variables: Vec::new() }
     }
 
+    /// A workload that is Envoy, which speaks HTTP/1.1 and HTTP/2 and answers at once. Its responses
+    /// name its pod in `x-pod`, and the request's protocol in `x-protocol`.
+    pub fn envoy(name: &str) -> Self {
+        let api = "type.googleapis.com/envoy.extensions.filters";
+        let header = |key, value| json!({"header": {"key": key, "value": value}});
+        let echoed = [
+            header("x-pod", "%HOSTNAME%"),
+            header("x-protocol", "%PROTOCOL%"),
+            header(
+                "x-forwarded",
+                "%REQ(x-forwarded-for)% %REQ(x-forwarded-proto)% %REQ(:authority)%",
+            ),
+        ];
+        let route = json!({"match": {"prefix": "/"}, "direct_response": {"status": 200}});
+        let host = json!({"name": "all", "domains": ["*"], "routes": [route], "response_headers_to_add": echoed});
+        let manager = json!({"name": "http", "typed_config": {
+            "@type": format!("{api}.network.http_connection_manager.v3.HttpConnectionManager"),
+            "stat_prefix": "app", "route_config": {"virtual_hosts": [host]},
+            "http_filters": [{"name": "router", "typed_config": {"@type": format!("{api}.http.router.v3.Router")}}],
+        }});
+        let address = json!({"socket_address": {"address": "0.0.0.0", "port_value": 8000}});
+        let config = json!({"static_resources": {"listeners": [{"address": address, "filter_chains": [{"filters": [manager]}]}]}});
+        let command = json!([
+            "envoy",
+            "--disable-hot-restart",
+            "--concurrency",
+            "1",
+            "--config-yaml",
+            config.to_string()
+        ]);
+        let app = Self::new(name).container("image", setting("GATEWAY_IMAGE").into());
+        app.container("command", command)
+            .ports(json!([{"name": "http", "port": 80, "targetPort": 8000}]))
+    }
+
+    pub fn intercepted(mut self) -> Self {
+        self.service["spec"]["selector"]["rouse/intercept"] = "true".into();
+        self
+    }
+
+    pub fn ports(self, ports: Value) -> Self {
+        self.spec("ports", ports)
+    }
+
+    /// Sets a field in the Service's spec.
+    pub fn spec(mut self, field: &str, value: Value) -> Self {
+        self.service["spec"][field] = value;
+        self
+    }
+
+    /// `CALLS` or `DIES_WITHOUT`, each with a host, or `ONLY_IPV6`.
+    pub fn variable(mut self, name: &str, value: &str) -> Self {
+        self.variables.push(json!({"name": name, "value": value}));
+        self
+    }
+
     pub fn stateful(mut self) -> Self {
         self.workload["kind"] = "StatefulSet".into();
         self
@@ -66,9 +122,8 @@ impl App {
     }
 
     /// `DELAY` before it listens, `WARM_UP` while it answers 500, or `LINGER` after SIGTERM.
-    pub fn seconds(mut self, name: &str, seconds: u32) -> Self {
-        self.variables.push(json!({"name": name, "value": seconds.to_string()}));
-        self
+    pub fn seconds(self, name: &str, seconds: u32) -> Self {
+        self.variable(name, &seconds.to_string())
     }
 
     pub fn pod(mut self, field: &str, value: Value) -> Self {

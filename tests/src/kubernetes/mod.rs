@@ -2,14 +2,18 @@
 //! only the chart's rights.
 
 mod app;
+mod calls;
+mod chart;
 mod tap;
 
 use std::{
+    net::SocketAddr,
     process::{Command, Stdio},
     sync::Arc,
     time::Duration,
 };
 
+use futures_util::future::try_join_all;
 use serde_json::{Value, json};
 use tokio::{
     io::AsyncWriteExt,
@@ -20,9 +24,12 @@ use tokio_util::{either::Either, task::AbortOnDropHandle};
 
 pub use self::{
     app::{Answer, App},
+    calls::Caller,
+    chart::{Chart, blocks_in},
     tap::Tap,
 };
 use crate::{
+    client::{Call, Reply},
     docker::setting,
     ports::Port,
     process::{Process, in_repository, tool},
@@ -106,6 +113,18 @@ impl Namespace {
         self.apply(apps.into_iter().flat_map(|app| app.objects(&self.name))).await;
     }
 
+    /// The address of the first pod of an app.
+    pub async fn pod_address(&self, app: &str) -> SocketAddr {
+        let ip = self.field(&format!("pods -l app={app}"), ".items[0].status.podIP").await;
+        SocketAddr::new(ip.parse().expect("it has an address"), 8000)
+    }
+
+    /// The address at which the cluster's own callers reach a Service.
+    pub async fn service_address(&self, service: &str, port: u16) -> SocketAddr {
+        let ip = self.field(&format!("service/{service}"), ".spec.clusterIP").await;
+        SocketAddr::new(ip.parse().expect("it has an address"), port)
+    }
+
     pub fn actor(&self, name: &str) -> String {
         format!("{}/{name}", self.name)
     }
@@ -136,8 +155,12 @@ impl Namespace {
 
     /// Gives the account in this namespace the chart's rights in those.
     pub async fn grant(&self, namespaces: &[&Self]) {
-        let (home, list) = (&self.name, names(namespaces));
-        let chart = format!("deploy/helm/rouse --namespace {home} --set 'namespaces={{{list}}}'");
+        self.grant_with(&format!("namespaces={{{}}}", names(namespaces))).await;
+    }
+
+    /// Gives the account in this namespace the rights that the chart grants with these values.
+    pub async fn grant_with(&self, values: &str) {
+        let chart = format!("deploy/helm/rouse --namespace {} --set '{values}'", self.name);
         let rights = format!("helm template rouse {chart} --show-only templates/rbac.yaml");
         shell(&format!("{rights} | {}", self.with_home("kubectl apply -f -")), "").await;
     }
@@ -202,8 +225,36 @@ impl Rouse {
         assert!(slept.stdout.contains("slept"), "{}{}", slept.stdout, slept.stderr);
     }
 
+    /// Waits for the actor's line in `rouse ls` to have these words.
+    pub async fn until_listed(&self, actor: &str, words: &str) {
+        until(&format!("ls says of {actor}: {words}"), async || {
+            let listed = self.run.folder.finish(&["ls"]).await.stdout;
+            listed
+                .lines()
+                .any(|line| line.starts_with(&format!("{actor} ")) && line.contains(words))
+        })
+        .await;
+    }
+
     pub async fn until_why(&self, actor: &str, words: &str) {
         let says = async || self.run.folder.finish(&["why", actor]).await.stdout.contains(words);
         until(&format!("why says of {actor}: {words}"), says).await;
     }
+}
+
+/// Twenty requests a second, for as long as the work takes.
+pub async fn under_load(call: impl Fn() -> Call, work: impl Future<Output = ()>) -> Vec<Reply> {
+    let mut calls = Vec::new();
+    let load = async {
+        loop {
+            calls.push(call().start());
+            tokio::time::sleep(crate::wait::ms(50)).await;
+        }
+    };
+    tokio::select! {
+        biased;
+        () = load => {}
+        () = work => {}
+    }
+    try_join_all(calls).await.expect("every call gets a reply")
 }

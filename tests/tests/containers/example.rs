@@ -3,17 +3,14 @@
 use rouse_tests::{
     client::Call,
     docker::{Project, docker},
-    process::{in_repository, tool},
+    process::in_repository,
     wait::until,
 };
 
+use crate::try_compose;
+
 async fn compose(project: &Project, words: &str) -> String {
-    let mut command = tokio::process::Command::from(tool("docker-compose"));
-    command.current_dir(in_repository("examples/compose")).args(["--project-name", &project.name]);
-    command.args(words.split(' ')).envs([("GATEWAY_PORT", "0"), ("IDLE", "2s")]);
-    let output = command.output().await.unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    String::from_utf8_lossy(&output.stdout).trim().to_owned()
+    try_compose(project, &in_repository("examples/compose"), words).await.unwrap()
 }
 
 #[tokio::test]

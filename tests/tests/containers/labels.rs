@@ -15,7 +15,7 @@ async fn a_bad_label_fails_only_its_actor_and_none_runs_a_command_or_takes_a_hos
     let flags = [
         "--label=rouse.enabled=true",
         "--label=rouse.hosts=shop.apps.test",
-        "--label=rouse.busy=touch ran",
+        "--label=rouse.stop=touch ran",
     ];
     project.create("My_Shop.1", &flags, SERVE).await;
     other.enable("db", &[], SERVE).await;
@@ -23,6 +23,8 @@ async fn a_bad_label_fails_only_its_actor_and_none_runs_a_command_or_takes_a_hos
         ("thief", "hosts=shop.apps.test", "has it"),
         ("greedy", "hosts=bank.test", "--allow-hosts"),
         ("runner", "ready=exec:touch ran", "cannot run a command"),
+        ("asker", "busy=touch ran", "cannot run a command"),
+        ("prober", "busy=http://other.test/", "http:/"),
         ("hasty", "idle=1", "rouse.idle"),
         ("stranger", "needs=db", "Compose project"),
     ];
@@ -39,7 +41,7 @@ async fn a_bad_label_fails_only_its_actor_and_none_runs_a_command_or_takes_a_hos
     }
     assert_eq!(run.at("shop.apps.test").send().await.text(), "My_Shop.1\n");
     assert!(run.folder.finish(&["sleep", &project.container("my-shop-1")]).await.succeeded);
-    run.process.logs(&["ignoring a label", "rouse.busy"]).await;
+    run.process.logs(&["ignoring a label", "rouse.stop"]).await;
     assert!(!run.folder.path("ran").exists());
 }
 
@@ -80,4 +82,29 @@ async fn a_container_that_runs_with_a_bad_label_is_served_kept_awake_and_reached
         assert!(!run.folder.finish(&["sleep", "--force", name]).await.succeeded);
         assert_eq!(project.inspect(name, "State.Status").await, "running");
     }
+}
+
+#[tokio::test]
+async fn a_group_holds_within_its_project_and_a_near_miss_is_named() {
+    let (project, other) = (Project::start().await, Project::start().await);
+    project.enable("a", &["--label=rouse.group=gpu", "--label=rouse.max_awake=1"], SERVE).await;
+    project.enable("b", &["--label=rouse.group=gpu", "--label=rouse.idel=5m"], SERVE).await;
+    other.enable("c", &["--label=rouse.group=gpu", "--label=rouse.max_awake=1"], SERVE).await;
+    project.enable("lone", &["--label=rouse.max_awake=1"], SERVE).await;
+    project.enable("boundless", &["--label=rouse.group=cpu"], SERVE).await;
+    project.create("typo", &["--label=rouse.enable=true"], SERVE).await;
+    let both = format!("--backend=docker://{},{}", project.name, other.name);
+    let run = Folder::default().run(&[&both]).await;
+    for actor in ["c", "a", "b"] {
+        assert_answers(&run, actor, actor).await;
+    }
+    assert_eq!(project.inspect("a", "State.Status").await, "exited");
+    assert_eq!(other.inspect("c", "State.Status").await, "running");
+
+    until_noted(&run, "lone", "the same rouse.group").await;
+    until_noted(&run, "boundless", "rouse.max_awake").await;
+    until_noted(&run, "b", "rouse.idel; write rouse.idle").await;
+    until_noted(&run, &project.container("typo"), "rouse.enable; write rouse.enabled").await;
+    run.process.logs(&["typo", "rouse.enable; write rouse.enabled"]).await;
+    run.get(&project.container("typo")).send().await.assert_refused(Reason::InvalidActor);
 }

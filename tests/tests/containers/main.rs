@@ -1,5 +1,7 @@
 //! Containers, on the real Docker daemon. `make test-containers` makes their images.
 
+mod as_commands;
+mod compose;
 mod example;
 mod hazards;
 mod labels;
@@ -7,8 +9,21 @@ mod needs;
 mod outside;
 mod readiness;
 mod sleep;
+mod stops;
 
-use rouse_tests::run::Run;
+use std::path::Path;
+
+use rouse_tests::{docker::Project, process::tool, run::Run};
+
+/// Runs the real Compose in a folder, and returns what it prints, or its error.
+async fn try_compose(project: &Project, folder: &Path, words: &str) -> Result<String, String> {
+    let mut command = tokio::process::Command::from(tool("docker-compose"));
+    command.current_dir(folder).args(["--project-name", &project.name]);
+    command.args(words.split(' ')).envs([("GATEWAY_PORT", "0"), ("IDLE", "2s")]);
+    let output = command.output().await.unwrap();
+    let text = |bytes| String::from_utf8_lossy(bytes).trim().to_owned();
+    if output.status.success() { Ok(text(&output.stdout)) } else { Err(text(&output.stderr)) }
+}
 
 async fn assert_answers(run: &Run, actor: &str, container: &str) {
     let reply = run.get(actor).send().await;

@@ -41,7 +41,13 @@ actors:
 async fn a_need_that_crashes_comes_back_and_one_that_cannot_start_is_named() {
     let project = Project::start().await;
     project.enable("db", &[], SERVE).await;
-    project.enable("worker", &["--label=rouse.hosts=", "--expose=81"], "exec sleep 99").await;
+    project
+        .enable(
+            "worker",
+            &["--label=rouse.hosts=", "--expose=81", "--label=rouse.ready=none"],
+            "exec sleep 99",
+        )
+        .await;
     project.enable("app", &["--label=rouse.needs=db, worker"], SERVE).await;
     project.enable("corrupt", &[], "exit 1").await;
     project.enable("orphan", &["--label=rouse.needs=corrupt"], SERVE).await;
@@ -74,4 +80,40 @@ actors:
     run.process.terminate();
     run.process.exit().await;
     assert_eq!(run.folder.read("ended"), "app/ann\ndb/ann\n");
+}
+
+#[tokio::test]
+async fn an_app_waits_for_a_need_with_two_ports_and_for_a_job_that_runs_once() {
+    let project = Project::start().await;
+    let fetch = "python3 -c 'import socket; socket.create_connection((\"db\", 80))'";
+    project
+        .enable(
+            "db",
+            &["--expose=33060", "--label=rouse.hosts=", "--network-alias=db"],
+            &format!("sleep 2; {SERVE}"),
+        )
+        .await;
+    project
+        .enable(
+            "migrate",
+            &["--label=rouse.ready=exit", "--label=rouse.needs=db"],
+            &format!("{fetch} && echo migrated"),
+        )
+        .await;
+    project.enable("app", &["--label=rouse.needs=migrate"], SERVE).await;
+    project.enable("broken", &["--label=rouse.ready=exit"], "exit 3").await;
+    project.enable("doomed", &["--label=rouse.needs=broken"], SERVE).await;
+    let run = project.run("", &[]).await;
+    let runs = async || project.command("logs", "migrate").await.matches("migrated").count();
+    assert_answers(&run, "app", "app").await;
+    rouse_tests::run::kill(run.child("coordinator"));
+    run.get("doomed").send().await.assert_refused(Reason::ActorFailed);
+    run.until_printed(&["why", "broken"], &["status 3"]).await;
+    run.command(&["restart", "app"]).await;
+    assert_eq!(runs().await, 1);
+    for actor in ["app", "migrate"] {
+        run.command(&["sleep", actor]).await;
+    }
+    assert_answers(&run, "app", "app").await;
+    assert_eq!(runs().await, 2);
 }

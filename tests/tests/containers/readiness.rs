@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use rouse_proto::Reason;
 use rouse_tests::{
-    docker::{Project, SERVE, docker},
+    docker::{Project, SERVE, docker, setting},
     wait::until,
 };
 
@@ -81,4 +81,61 @@ async fn a_container_that_does_not_start_fails_its_requests_and_why_tells_the_ca
         let status = project.inspect(actor, "State.Status").await;
         assert!(status == "exited" || status == "created", "{actor} is {status}");
     }
+}
+
+#[tokio::test]
+async fn behind_a_proxy_that_denies_exec_dockers_own_verdict_counts_and_why_says_so() {
+    let project = Project::start().await;
+    project.tap.denies_exec.store(true, SeqCst);
+    project
+        .enable("a", &["--health-cmd=test -e /tmp/healthy", "--health-interval=500ms"], SERVE)
+        .await;
+    let run = project.run("", &[]).await;
+    let held = run.get("a").start();
+    run.until_printed(&["why", "a"], &["has been starting for", "does not call it healthy", "403"])
+        .await;
+    assert!(!held.is_finished());
+    docker(&["exec", &project.container("a"), "sh", "-c", ": >healthy"]).await;
+    held.await.unwrap().assert_served();
+}
+
+#[tokio::test]
+async fn one_that_uses_anothers_network_is_served_there_for_as_long_as_that_lasts() {
+    let project = Project::start().await;
+    project.create("vpn", &["--stop-timeout=0"], "exec sleep 600").await;
+    project.command("start", "vpn").await;
+    let flags = [
+        format!("--name={}", project.container("a")),
+        format!("--network=container:{}", project.container("vpn")),
+        format!("--label=com.docker.compose.project={}", project.name),
+    ];
+    let usual = "create --label=rouse.enabled=true --label=rouse.name=a --label=rouse.port=80 --env=NAME=a --workdir=/tmp --stop-signal=INT";
+    let program = [&setting("PYTHON_IMAGE"), "sh", "-c", SERVE];
+    docker(
+        &usual
+            .split(' ')
+            .chain(flags.iter().map(String::as_str))
+            .chain(program)
+            .collect::<Vec<_>>(),
+    )
+    .await;
+    let run = project.run("", &[]).await;
+    assert_answers(&run, "a", "a").await;
+
+    project.command("restart", "vpn").await;
+    run.get("a").send().await.assert_refused(Reason::ActorFailed);
+    run.until_printed(&["why", "a"], &["whose network it uses"]).await;
+    run.command(&["restart", "a"]).await;
+    assert_answers(&run, "a", "a").await;
+}
+
+#[tokio::test]
+async fn a_container_with_this_machines_host_name_is_not_taken_for_rouses_own() {
+    let project = Project::start().await;
+    project.tap.hides_networks.store(true, SeqCst);
+    let name = format!("--hostname={}", rustix::system::uname().nodename().to_str().unwrap());
+    project.enable("a", &["--publish=127.0.0.1::80", &name], SERVE).await;
+    let run = project.run("", &[]).await;
+    assert_answers(&run, "a", "a").await;
+    run.command(&["sleep", "a"]).await;
 }

@@ -1,7 +1,12 @@
 //! The cycle of sleep and wake.
 
+use futures_util::{SinkExt, StreamExt};
 use rouse_proto::Reason;
-use rouse_tests::docker::{Project, SERVE};
+use rouse_tests::{
+    docker::{Project, SERVE},
+    wait::PATIENCE,
+};
+use tokio_tungstenite::tungstenite::Message;
 
 use crate::{assert_answers, until_noted};
 
@@ -73,4 +78,35 @@ async fn the_files_keys_work_as_for_commands() {
         run.get(actor).send().await.assert_refused(Reason::ActorNotFound);
     }
     until_noted(&run, "lost", &format!("no container `{}`", project.container("lost"))).await;
+}
+
+#[tokio::test]
+async fn labels_keep_a_container_awake_or_let_it_pause_under_a_websocket() {
+    let project = Project::start().await;
+    let echo = format!(
+        "PORT=80 exec python3 - a <<'END'\n{}END",
+        include_str!("../../fixtures/programs/echo.py")
+    );
+    let quiet = ["--label=rouse.sleep=pause", "--label=rouse.quiet_connections=sleep"];
+    project.enable("quiet", &quiet, &echo.replace("127.0.0.1", "0.0.0.0")).await;
+    let asked = ["--label=rouse.busy=http:/", "--label=rouse.busy_if=working"];
+    project.enable("working", &asked, SERVE).await;
+    project.enable("done", &asked, SERVE).await;
+    project.enable("always", &["--label=rouse.awake=always"], SERVE).await;
+    let run = project.run("", &["--idle=2s"]).await;
+    // Each of these answers with its own name.
+    for actor in ["working", "done"] {
+        assert_answers(&run, actor, actor).await;
+    }
+    let mut socket = run.get("quiet").websocket().open_websocket().await;
+    project.until_status("quiet", "paused").await;
+    socket.send(Message::text("hello")).await.unwrap();
+    let echoed = tokio::time::timeout(PATIENCE, socket.next()).await.unwrap();
+    assert_eq!(echoed.unwrap().unwrap(), Message::text("hello"));
+
+    project.until_status("done", "exited").await;
+    until_noted(&run, "working", "its `busy` check says so").await;
+    until_noted(&run, "always", "awake: always").await;
+    project.command("kill", "always").await;
+    project.until_status("always", "running").await;
 }

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use rouse_tests::{
     certs::Authority,
     client::Call,
-    envoy::{Bootstrap, connection_manager, edit_filter, first_listener, socket},
+    envoy::{Bootstrap, actors_cluster, connection_manager, edit_filter, first_listener, socket},
     platform::Platform,
     ports::Port,
     process::{rouse, run, tool},
@@ -157,10 +157,10 @@ async fn two_configs_that_share_a_cache_each_name_the_server_their_own_way() {
     let platform = Platform::with_tls(None, Some(authority.issue().server_tls(&[])));
     platform.script(A, |script| script.route_ttl_ms = 60_000);
     let (replica, second) = (Replica::start(&["--backend", &platform.url()]).await, Port::free());
-    let bootstrap = Bootstrap::own(&[replica.listen.address]).edit(|config| {
+    let bootstrap = Bootstrap::own(replica.listen.address).edit(|config| {
         let context = "type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.UpstreamTlsContext";
         let common = json!({"tls_params": {"tls_maximum_protocol_version": "TLSv1_3"}});
-        config["static_resources"]["clusters"][2]["transport_socket"] =
+        actors_cluster(config)["transport_socket"] =
             json!({"name": "tls", "typed_config": {"@type": context, "sni": "own.test", "common_tls_context": common}});
         edit_filter(first_listener(config), |filter| filter["pool_key"] = Value::Null);
         let mut keeping = first_listener(config).clone();

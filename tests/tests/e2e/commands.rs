@@ -6,7 +6,7 @@ use futures_util::future::join_all;
 use rouse_proto::Reason;
 use rouse_tests::{
     client::Call,
-    run::{Folder, Run, kill, process_state},
+    run::{Folder, Run, kill, process_state, until_ended},
     wait::until,
 };
 
@@ -43,7 +43,7 @@ async fn a_program_that_does_not_start_fails_its_requests_and_why_tells_the_caus
         let why = run.folder.finish(&["why", actor]).await.stdout;
         assert!(causes.iter().all(|cause| why.contains(cause)) && !why.contains('\x1b'), "{why}");
     }
-    until("it is gone", async || process_state(run.starts("deaf")[0]).is_none()).await;
+    until_ended(run.starts("deaf")[0]).await;
     for _ in 0..30 {
         run.get("exits").send().await.assert_refused(Reason::ActorFailed);
     }
@@ -64,7 +64,7 @@ async fn the_next_request_after_a_crash_starts_it_again() {
         assert_eq!(run.starts("a").len(), starts);
         let pid = run.starts("a")[starts - 1];
         kill(pid);
-        until("it has died", async || process_state(pid).is_none()).await;
+        until_ended(pid).await;
     }
     run.until_state("a", "asleep").await;
     let why = run.folder.finish(&["why", "a"]).await.stdout;
@@ -225,12 +225,10 @@ async fn is_kept_awake_while_it_is_gone(command: &str) {
     let folder =
         Folder::with(&format!("actors: {{ a: {{ command: {command}, dir: site, idle: 2s }} }}"));
     let install = |folder: &Folder| {
-        folder.write(
+        folder.write_script(
             "site/serve",
-            "#!/bin/sh\nexec python3 -m http.server $1 --bind 127.0.0.1 --directory /",
+            "exec python3 -m http.server $1 --bind 127.0.0.1 --directory /",
         );
-        let runnable = std::os::unix::fs::PermissionsExt::from_mode(0o755);
-        std::fs::set_permissions(folder.path("site/serve"), runnable).unwrap();
     };
     install(&folder);
     let run = folder.run(&[]).await;

@@ -45,7 +45,7 @@ async fn every_config_is_valid_with_no_warning() {
         let portable = [flags, &["--skip-file-checks"]].concat();
         configs.push((format!("{flags:?}"), Bootstrap::generate(&[], &portable).await));
     }
-    configs.push(("own-config.yaml".into(), Bootstrap::own(&[([127, 0, 0, 1], 7400).into()])));
+    configs.push(("own-config.yaml".into(), Bootstrap::own(([127, 0, 0, 1], 7400).into())));
 
     for (name, config) in &configs {
         fs::write(config.path("envoy.yaml"), &config.yaml).unwrap();

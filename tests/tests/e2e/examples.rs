@@ -5,6 +5,9 @@ use std::process::Stdio;
 use futures_util::{SinkExt, StreamExt};
 use rouse_proto::Reason;
 use rouse_tests::{
+    browser::Browser,
+    ports::Port,
+    process::{self, in_repository},
     run::{Folder, Run, program_path},
     wait::{PATIENCE, until},
 };
@@ -44,7 +47,7 @@ async fn gunicorn_sleeps_and_wakes() {
 }
 
 #[tokio::test]
-async fn a_running_cell_keeps_a_users_lab_awake() {
+async fn a_running_cell_keeps_a_users_lab_awake_and_its_kernel_outlives_a_pause() {
     let run = start("jupyter").await;
     run.folder.write("labs/ann/.token", "for-ann\n");
     let api = |path| run.get("lab/ann").path(path).header("authorization", "token for-ann");
@@ -66,20 +69,43 @@ async fn a_running_cell_keeps_a_users_lab_awake() {
     );
     let tcp = TcpStream::connect(run.listen.address).await.unwrap();
     let (mut socket, _) = client_async(url.replace("http:", "ws:"), tcp).await.unwrap();
-    let code = "import os, time\nwhile not os.path.exists('go'): time.sleep(0.1)\nopen('done', 'w').close()";
-    let execute = json!({
-        "channel": "shell", "parent_header": {}, "metadata": {}, "content": {"code": code, "silent": false},
-        "header": {"msg_id": "1", "msg_type": "execute_request", "session": "s", "username": "", "version": "5.3"},
-    });
-    socket.send(Message::text(execute.to_string())).await.unwrap();
-    let mut next = async || timeout(PATIENCE, socket.next()).await.unwrap().unwrap().unwrap();
-    while !next().await.to_string().contains("execute_input") {}
-    drop(socket);
+    let mut execute = async |code: &str, awaited: &str| {
+        let request = json!({
+            "channel": "shell", "parent_header": {}, "metadata": {}, "content": {"code": code, "silent": false},
+            "header": {"msg_id": awaited, "msg_type": "execute_request", "session": "s", "username": "", "version": "5.3"},
+        });
+        socket.send(Message::text(request.to_string())).await.unwrap();
+        let mut next = async || timeout(PATIENCE, socket.next()).await.unwrap().unwrap().unwrap();
+        while !next().await.to_string().contains(&format!(r#""msg_type": "{awaited}""#)) {}
+    };
+    let code = "import os, time\nwhile not os.path.exists('go'): time.sleep(0.1)\nword = 'kept'";
+    execute(code, "execute_input").await;
 
     run.process.logs(&["lab/ann: kept awake", "says so"]).await;
     run.folder.write("labs/ann/go", "");
     run.until_state("lab/ann", "asleep").await;
-    assert!(run.folder.path("labs/ann/done").exists());
+    execute("open('done', 'w').write(word)", "execute_result").await;
+    assert_eq!(run.folder.read("labs/ann/done"), "kept");
+}
+
+#[tokio::test]
+async fn a_terminal_in_a_browser_is_paused_and_wakes_at_the_next_keystroke() {
+    let (run, browser) = (start("web-terminal").await, Browser::start().await);
+    run.folder.write("login", "ann:s3cr3t\n");
+    assert_eq!(run.get("terminal").send().await.status, 401);
+    // With this renderer, the terminal's text is in the page.
+    let url = run.url("terminal").replace("://", "://ann:s3cr3t@") + "?rendererType=dom";
+    browser.post("/url", json!({"url": url})).await;
+    let has_prompt = "/[#$]/.test(document.querySelector('.xterm-rows')?.innerText)";
+    until("it has a prompt", async || browser.evaluate(has_prompt).await == true).await;
+    browser.type_line("word=kept; echo $word-$((6 * 7))").await;
+    browser.until_shows("kept-42").await;
+
+    run.until_state("terminal", "asleep").await;
+    let wakes = run.wakes("terminal");
+    browser.type_line("echo $word-$((7 * 7))").await;
+    browser.until_shows("kept-49").await;
+    until("the wake is logged", async || run.wakes("terminal") > wakes).await;
 }
 
 #[tokio::test]
@@ -106,4 +132,57 @@ async fn each_tenants_mcp_session_outlives_a_pause() {
         }
     };
     tokio::join!(session("acme"), session("globex"));
+}
+
+#[tokio::test]
+async fn two_language_models_take_turns_in_one_slot() {
+    let folder = Folder::of_example("llama-cpp").await;
+    std::fs::create_dir(folder.path("models")).unwrap();
+    let mut make = std::process::Command::new("python3");
+    make.arg(in_repository("tests/fixtures/programs/tiny_model.py"))
+        .args(["models/chat.gguf", "models/code.gguf"]);
+    let made = process::run(folder.as_typed_here(make)).await;
+    assert!(made.succeeded, "{}", made.stderr);
+    let run = folder.run(&[]).await;
+    let complete = async |model: &str| {
+        let prompt = json!({"prompt": "Hello", "max_tokens": 4, "grammar": "root ::= [a-z]{9}"});
+        let reply = run.get(model).path("/v1/completions").post(prompt.to_string()).send().await;
+        reply.assert_served();
+        let answer: Value = reply.json();
+        assert_eq!(
+            (&answer["model"], &answer["usage"]["completion_tokens"]),
+            (&model.into(), &4.into())
+        );
+    };
+    complete("chat").await;
+    complete("code").await;
+    run.get("chat").path("/health").send().await.assert_refused(Reason::ActorAsleep);
+    tokio::join!(complete("chat"), complete("code"));
+    let listed = run.command(&["ls"]).await;
+    assert_eq!(listed.matches("asleep").count(), 1, "{listed}");
+}
+
+#[tokio::test]
+async fn the_database_starts_and_is_migrated_before_its_app_and_keeps_its_data() {
+    let (folder, port) = (Folder::of_example("migration").await, Port::free());
+    folder.save(&folder.read("rouse.yaml").replace("15433", &port.number().to_string()));
+    folder.write("secrets.env", "PGPASSWORD='s3cr3t $ign'\n");
+    let run = folder.run_as_ordinary_user(&[]).await;
+    for round in [0, 2] {
+        for visit in [1, 2] {
+            assert_eq!(
+                run.get("app").send().await.text(),
+                format!("Visit number {}\n", round + visit)
+            );
+        }
+        for actor in ["app", "migrate", "db"] {
+            run.command(&["sleep", actor]).await;
+        }
+    }
+    assert_eq!(run.command(&["logs", "migrate"]).await.matches("CREATE TABLE").count(), 2);
+    assert_eq!(
+        run.command(&["logs", "db"]).await.matches("received fast shutdown request").count(),
+        2
+    );
+    assert!(!run.process.log().contains("s3cr3t"));
 }

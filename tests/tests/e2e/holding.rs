@@ -42,10 +42,15 @@ async fn one_replica_needs_no_valkey() {
 async fn a_herd_on_two_replicas_causes_one_resume() {
     let stack = Plan { envoy_workers: 2, ..Plan::default() }.start().await;
     stack.platform.on_resume(A, Reply::Stall);
-    let herd: Vec<_> = (0..500).map(|_| stack.get(A).start()).collect();
+    let mut herd: Vec<_> = (0..500).map(|_| stack.get(A).start()).collect();
     stack.until_waiters(500).await;
+    // On a busy machine a replica can miss a health check, and then gets nothing until its next.
     for replica in &stack.replicas {
-        assert!(replica.waiters().await > 0);
+        until("both replicas have waiters", async || {
+            herd.push(stack.get(A).start());
+            replica.waiters().await > 0
+        })
+        .await;
     }
 
     stack.platform.on_resume(A, Reply::Normal);

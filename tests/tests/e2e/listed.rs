@@ -6,6 +6,7 @@ use rouse_proto::Reason;
 use rouse_tests::{
     client::Call,
     platform::{Platform, Reply},
+    replica::Replica,
     run::Folder,
     stack::{Plan, Stack},
     wait::until,
@@ -99,4 +100,24 @@ async fn ls_shows_every_actor_that_the_file_names() {
         all.filter(|one| one["state"] == state).flat_map(|one| one["actor"].as_str()).collect()
     };
     assert_eq!((in_state("asleep").len(), in_state("awake")), (449, ["demo/n7"].into()));
+}
+
+#[tokio::test]
+async fn a_backend_whose_lookups_hang_takes_no_lookup_from_another() {
+    let (hanging, usual) = (Platform::start(), Platform::start());
+    hanging.script_all(|script| script.lookup = Reply::Stall);
+    let folder = Folder::with(&format!(
+        "actors: {{ 'demo/{{name}}': {{ backend: '{}' }}, demo/a: {{}} }}",
+        hanging.url()
+    ));
+    let config = format!("--config={}", folder.path("rouse.yaml").display());
+    let state = format!("--state-dir={}", folder.path("state").display());
+    let replica =
+        Replica::start(&[&config, &state, "--backend", &usual.url(), "--lookup-timeout=10m"]).await;
+    let _flood: Vec<_> =
+        (0..200).map(|number| replica.wake(&format!("demo/x{number}"), 600_000)).collect();
+    let is_full =
+        async || replica.status().await["calls"]["lookups"]["queued"].as_u64() > Some(100);
+    until("lookups queue for the backend that hangs", is_full).await;
+    assert!(format!("{:?}", replica.wake(A, 10_000).await.unwrap()).starts_with("Route"));
 }

@@ -98,7 +98,7 @@ async fn forwarding_headers_follow_the_trusted_hops_on_every_path() {
         stack.envoy = envoy_for(&stack.replicas, flags).await;
         for path in ["held", "cached", "replayed"] {
             if path != "cached" && stack.platform.host(A).is_some() {
-                stack.platform.suspend(A).await;
+                stack.platform.vacate(A);
             }
             let call = stack
                 .get(A)

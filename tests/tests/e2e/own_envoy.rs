@@ -1,14 +1,18 @@
 //! The filter in an Envoy config that Rouse did not write.
 
-use std::{fs, sync::Arc};
+use std::{fs, process::Command, sync::Arc};
 
 use rouse_proto::Reason;
 use rouse_tests::{
     certs::Authority,
     client::{Call, assert_all_served, connect_http2},
-    envoy::{Bootstrap, Envoy, connection_manager, edit_filter, endpoint, first_listener, socket},
+    envoy::{
+        Bootstrap, Envoy, actors_cluster, connection_manager, edit_filter, endpoint,
+        first_listener, named, socket,
+    },
     platform::{Platform, Reply},
     ports::Port,
+    process::{in_repository, run},
     replica::Replica,
     stack::bootstrap_for,
     wait::{ms, until},
@@ -32,16 +36,36 @@ async fn start_example(replica: &Replica, change: impl FnOnce(&mut Value)) -> En
 }
 
 fn example(replica: &Replica) -> Bootstrap {
-    Bootstrap::own(&[replica.listen.address])
+    Bootstrap::own(replica.listen.address)
 }
 
-fn virtual_host(config: &mut Value, index: usize) -> &mut Value {
-    &mut connection_manager(first_listener(config))["route_config"]["virtual_hosts"][index]
+fn virtual_host<'a>(config: &'a mut Value, name: &str) -> &'a mut Value {
+    named(&mut connection_manager(first_listener(config))["route_config"]["virtual_hosts"], name)
 }
 
-/// The one for actors that speak HTTP/1.
-fn actors_cluster(config: &mut Value) -> &mut Value {
-    &mut config["static_resources"]["clusters"][2]
+#[tokio::test]
+async fn the_example_is_what_its_script_writes() {
+    let written = run(Command::new(in_repository("scripts/own-config"))).await;
+    let is_current = written.stdout == include_str!("../../../envoy/own-config.yaml");
+    assert!(is_current, "run `make generate`\n{}", written.stderr);
+}
+
+#[tokio::test]
+async fn the_example_caches_a_route_and_replays_a_request_of_its_own_routes() {
+    let (platform, replica) = start_backend().await;
+    let envoy = start_example(&replica, |_| {}).await;
+    platform.script(SHOP, |script| (script.route_ttl_ms, script.is_unguarded) = (60_000, true));
+    envoy.get_host("shop.localhost").send().await.assert_served_by(SHOP);
+    platform.suspend(SHOP).await;
+    envoy
+        .get_host("shop.localhost")
+        .named("order")
+        .post("once")
+        .send()
+        .await
+        .assert_served_by(SHOP);
+    assert_eq!(platform.acts.on("order"), [SHOP]);
+    envoy.until_stat("wasmcustom.rouse.filter.replays", 1).await;
 }
 
 #[tokio::test]
@@ -94,7 +118,7 @@ fn remove_replay(config: &mut Value, new_keys: Value) {
         keys.retain(|key, _| key != "replay" && key != "pool_key");
         keys.extend(new_keys.as_object().unwrap().clone());
     });
-    virtual_host(config, 1)["routes"] =
+    virtual_host(config, "actors")["routes"] =
         json!([{"match": {"prefix": "/"}, "route": {"cluster": "actors_http1"}}]);
 }
 
@@ -128,7 +152,7 @@ async fn routing_existing_only_holds_and_gets_past_a_health_check_that_lags() {
 async fn a_request_that_envoy_answers_by_itself_wakes_nothing() {
     let (platform, replica) = start_backend().await;
     let envoy = start_example(&replica, |config| {
-        virtual_host(config, 1)["routes"] = json!([
+        virtual_host(config, "actors")["routes"] = json!([
             {"match": {"path": "/direct"}, "direct_response": {"status": 418}},
             {"match": {"path": "/moved"}, "redirect": {"path_redirect": "/"}},
         ]);
@@ -150,7 +174,7 @@ async fn a_route_goes_by_the_header_that_the_filter_wrote_and_not_by_the_clients
             let answer = json!({"status": 200, "body": {"inline_string": actor}});
             json!({"match": {"prefix": "/", "headers": [header]}, "direct_response": answer})
         };
-        virtual_host(config, 1)["routes"] = json!([route(A), route("demo/b")]);
+        virtual_host(config, "actors")["routes"] = json!([route(A), route("demo/b")]);
     })
     .await;
     assert_eq!(envoy.get(A).header("x-actor", "demo/b").send().await.text(), A);
@@ -162,7 +186,7 @@ async fn a_route_that_is_not_enabled_is_left_alone() {
     let service = platform.run("the/service").address;
     let envoy = start_example(&replica, |config| {
         let (route, keys) = (json!({"cluster": "actors_http1"}), json!({"enabled": false}));
-        virtual_host(config, 1)["routes"] = json!([
+        virtual_host(config, "actors")["routes"] = json!([
             {"match": {"prefix": "/"}, "route": route, "metadata": {"filter_metadata": {"rouse": keys}}},
         ]);
         let endpoints = json!([{"lb_endpoints": [endpoint(service)]}]);
@@ -180,7 +204,7 @@ async fn routes_inherit_from_their_virtual_host_and_cap_the_hold() {
     let bootstrap = example(&replica).edit(|config| {
         edit_filter(first_listener(config), |filter| filter["virtual_host_metadata"] = json!(true));
         let keys = json!({"actor": "not/this", "max_hold": "400ms"});
-        virtual_host(config, 0)["metadata"] = json!({"filter_metadata": {"rouse": keys}});
+        virtual_host(config, "shop")["metadata"] = json!({"filter_metadata": {"rouse": keys}});
     });
     if rouse_tests::envoy::is_native() {
         let mut envoy = bootstrap.launch();
@@ -245,9 +269,8 @@ async fn the_printed_parts_give_a_bare_config_the_cache_replay_and_tcp() {
 async fn bad_route_metadata_refuses_that_route_and_is_logged() {
     let (_platform, replica) = start_backend().await;
     let bootstrap = example(&replica).edit(|config| {
-        let routes =
-            &mut connection_manager(first_listener(config))["route_config"]["virtual_hosts"][0];
-        routes["routes"][2]["metadata"]["filter_metadata"]["rouse"]["hold"] = json!(5);
+        virtual_host(config, "shop")["routes"][2]["metadata"]["filter_metadata"]["rouse"]["hold"] =
+            json!(5);
     });
     let envoy = bootstrap.start().await;
     envoy.get_host("shop.localhost").send().await.assert_refused(Reason::InvalidDeadline);

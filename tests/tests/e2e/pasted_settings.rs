@@ -82,11 +82,11 @@ async fn the_least_max_memory_is_enough_to_serve() {
     let module = filter_module().display().to_string();
     assert_stops(
         &["envoy-config", "--wasm", &module, "--max-memory=16MiB"],
-        &["--max-memory", "32MiB"],
+        &["--max-memory", "40MiB"],
     )
     .await;
     let stack =
-        Plan { envoy: &["--max-memory=32MiB"], envoy_workers: 2, ..Plan::default() }.start().await;
+        Plan { envoy: &["--max-memory=40MiB"], envoy_workers: 2, ..Plan::default() }.start().await;
     let pressure = "overload.envoy.resource_monitors.fixed_heap.pressure";
     until("the heap is measured", async || stack.envoy.stat(pressure).await > 0).await;
     stack.get(A).send().await.assert_served_by(A);

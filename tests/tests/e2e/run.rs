@@ -7,8 +7,8 @@ use rouse_tests::{
     client::Call,
     ports::Port,
     process::{Process, in_repository, rouse, run},
-    run::{Folder, Run, kill, process_state},
-    wait::{until, until_some},
+    run::{Folder, Run, kill, process_state, until_ended},
+    wait::until,
 };
 use rustix::process::{Signal, kill_process};
 use serde_json::Value;
@@ -131,10 +131,15 @@ async fn a_change_to_the_file_touches_no_other_actor_and_a_bad_one_changes_nothi
         }
         run.folder.save(&TWO.replace("b:", "c:").replace("SERVER", "touch changed; SERVER"));
         until("c is served", async || run.get("c").send().await.status == 200).await;
-        // Each of Envoy's workers hears of the change by itself.
-        let unserved = async || Some(run.get("b").send().await).filter(|reply| reply.status != 200);
-        until_some("b is not served", unserved).await.assert_refused(Reason::InvalidActor);
-        until("b has stopped", async || process_state(run.starts("b")[0]).is_none()).await;
+        // Each of Envoy's workers hears of the change by itself. One that has not heard yet asks for
+        // b, and the coordinator says that there is no such actor.
+        until("b's host names no actor", async || {
+            let reply = run.get("b").send().await;
+            assert!(reply.status == 200 || reply.status == 404, "{reply:?}");
+            reply.header("x-rouse-reason") == Reason::InvalidActor.name()
+        })
+        .await;
+        until_ended(run.starts("b")[0]).await;
     })
     .await;
     download.assert_whole().await;
@@ -198,7 +203,7 @@ async fn check_lists_each_actor_with_its_hosts_and_names_a_wrong_flag_by_its_lin
         ),
         ("gateway:\n  listen: 8080", ":2: gateway.listen: invalid value '8080'"),
         ("gateway:\n  waiting_page: maybe", ":2: gateway.waiting_page: write true or false"),
-        ("gateway:\n  tls_key: key.pem", ":1: gateway: the following required arguments"),
+        ("gateway:\n  tls_key: key.pem", ":1: gateway: --tls-key needs --tls-cert"),
         ("\ncoordinator:\n  lease_ttl: [1s]", ":3: coordinator.lease_ttl: write one value"),
         ("actors:\n  a:", ":2: actors.a: give it a `command`"),
     ] {
@@ -211,7 +216,7 @@ async fn check_lists_each_actor_with_its_hosts_and_names_a_wrong_flag_by_its_lin
 async fn the_schema_in_the_manual_is_the_one_that_check_prints() {
     let printed = Folder::default().finish(&["check", "--schema"]).await.stdout;
     let kept = fs::read_to_string(in_repository("docs/rouse.schema.json")).unwrap();
-    assert!(printed == kept, "run `dist/rouse check --schema >docs/rouse.schema.json`");
+    assert!(printed == kept, "run `make generate`");
     let (schema, manual): (Value, _) = (
         serde_json::from_str(&kept).unwrap(),
         fs::read_to_string(in_repository("docs/rouse-yaml.md")).unwrap(),
@@ -300,4 +305,29 @@ async fn of_two_runs_that_start_together_on_one_port_one_serves_and_the_other_sa
             winner.folder.read("index.html")
         );
     }
+}
+
+#[tokio::test]
+async fn a_setting_and_the_one_that_it_needs_may_come_from_the_file_or_from_a_flag() {
+    let folder = Folder::with("gateway: { tls_key: key.pem }");
+    let print = ["envoy-config", "--config=rouse.yaml", "--skip-file-checks"];
+    for words in [&["check"][..], &print] {
+        let alone = folder.finish(words).await;
+        assert!(
+            !alone.succeeded && alone.stderr.contains("--tls-key needs --tls-cert"),
+            "{}",
+            alone.stderr
+        );
+    }
+    assert!(folder.finish(&[&print[..], &["--tls-cert=cert.pem"]].concat()).await.succeeded);
+    folder.save("gateway: { tls_cert: cert.pem }");
+    assert!(folder.finish(&[&print[..], &["--tls-key=key.pem"]].concat()).await.succeeded);
+}
+
+#[tokio::test]
+async fn a_save_that_changes_only_the_gateway_is_said_to_need_a_restart() {
+    let run = Run::start("actors: {}").await;
+    run.folder.save("gateway: { max_hold: 90s }\nactors: {}");
+    run.process.logs(&["`gateway` and `coordinator` need a restart"]).await;
+    assert!(run.folder.read("state/last-good.yaml").contains("90s"));
 }

@@ -45,7 +45,7 @@ async fn only_a_valid_token_wakes_and_its_claim_names_the_actor() {
     let heading = "Only a valid token wakes";
     let platform = Platform::start();
     let replica = Replica::start(&["--backend", &platform.url()]).await;
-    let bootstrap = Bootstrap::own(&[replica.listen.address]).edit(|config| {
+    let bootstrap = Bootstrap::own(replica.listen.address).edit(|config| {
         let keys: serde_json::Map<_, _> = serde_json::from_str(recipe(heading, "json")).unwrap();
         edit_filter(first_listener(config), |filter| filter.as_object_mut().unwrap().extend(keys));
         let internal = &mut config["static_resources"]["listeners"][1];

@@ -130,7 +130,7 @@ async fn an_idle_time_that_is_too_short_and_a_backend_that_cannot_suspend_are_na
 
     let flags = ["--backend", &platform.url(), "--actor", A, "--idle=10m"];
     let sound = run_rouse(&[&["doctor"], &flags[..]].concat()).await;
-    assert!(sound.succeeded && sound.stdout.contains("/list names it"), "{}", sound.stdout);
+    assert!(sound.succeeded && sound.stdout.contains("the backend lists it"), "{}", sound.stdout);
     assert_eq!(platform.stops(A).len(), 1);
     platform.on_suspend(A, Reply::Status(404, ""));
     assert_finds(&flags, &["/suspend"]).await;

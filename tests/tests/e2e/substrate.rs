@@ -2,14 +2,15 @@
 
 use std::{process::Command, sync::Arc, time::Duration};
 
-use rouse::backend::substrate::Api;
 use rouse_proto::Reason;
 use rouse_tests::{
-    ateapi::{Ateapi, REPLICAS, State, replica_ip},
+    ateapi::{Api, Ateapi, REPLICAS, State, replica_ip},
     certs::{Authority, SERVICE_NAME, Secrets},
     client::{Call, assert_all_served, host_of},
     envoy::Envoy,
-    process::{Finished, run},
+    host::Echo,
+    ports::Port,
+    process::{Finished, run, tool},
     replica::{Replica, rouse_with_hosts},
     server::Tls,
     stack::envoy_for,
@@ -51,6 +52,8 @@ impl Cluster {
         Self::start_with(api, api, workers, &[]).await
     }
 
+    /// Starts a cluster whose coordinators also get the flags in `serve`. In those flags, `{ca}` and
+    /// `{bundle}` are replaced by the paths of the cluster's CA and of its client certificate.
     pub async fn start_with(api: Api, configured: Api, workers: u8, serve: &[&str]) -> Self {
         let (authority, secrets) = (Authority::default(), Secrets::default());
         let tls = || authority.issue().server_tls(&[&authority]);
@@ -72,7 +75,9 @@ impl Cluster {
             format!("--valkey={}", valkey.url()),
             version.clone(),
         ];
-        flags.extend(serve.iter().map(|flag| flag.to_string()));
+        flags.extend(
+            serve.iter().map(|flag| flag.replace("{ca}", &ca).replace("{bundle}", &bundle)),
+        );
         let mut replicas = Vec::new();
         for _ in 0..2 {
             replicas.push(Replica::start_as(with_service_name("serve", &secrets), &flags).await);
@@ -373,4 +378,41 @@ async fn a_worker_from_another_trust_domain_gets_no_request() {
     *cluster.worker_tls.lock() = stranger.server_config(&[&cluster.authority]);
     cluster.get(A).named("lost").hold(1500).send().await.assert_refused(Reason::StaleRoute);
     assert!(cluster.ateapi.acts.is_empty());
+}
+
+#[tokio::test]
+async fn before_v1_each_request_in_a_tunnel_reaches_the_actor_and_port_that_the_tunnel_named() {
+    let (cluster, tunnels) = (Cluster::start(Api::V2026_08, 2).await, Port::free());
+    let ca = cluster.secrets.put("ca", &cluster.authority.pem());
+    let own = cluster.secrets.put("own", &cluster.authority.issue().bundle());
+    let listen = format!("--connect-listen={tunnels}");
+    let flags = [
+        "--preset=substrate",
+        "--actor-header=x-actor",
+        "--upstream-ca",
+        &ca,
+        "--upstream-cert",
+        &own,
+        &listen,
+    ];
+    let envoy = envoy_for(&cluster.replicas, &flags).await;
+    let through = async |actor, port: u16, more: &[&str]| {
+        let mut curl = tool("curl");
+        curl.args(["--silent", "--proxytunnel", "--noproxy", "", "--proxy", &tunnels.to_string()]);
+        curl.args(["--header", "x-ate-target-port: 22", "--header", "host: localhost"]).args(more);
+        curl.arg(format!("http://{}:{port}/", host_of(actor, DOMAIN)));
+        let printed = run(curl).await.stdout;
+        let echo: Echo = serde_json::from_str(&printed).expect(&printed);
+        (echo.actor, echo.headers["x-ate-target-port"].clone())
+    };
+    assert_eq!(through(A, 9000, &[]).await, (A.into(), "9000".into()));
+    assert_eq!(
+        through(A, 3000, &["--proxy-header", "x-actor: demo/b"]).await,
+        (B.into(), "3000".into())
+    );
+    let direct = envoy.get_host(&host_of(A, DOMAIN)).header("x-ate-target-port", "22");
+    assert!(!direct.send().await.assert_served_by(A).headers.contains_key("x-ate-target-port"));
+    // The cached route is stale now, so the request is replayed.
+    cluster.ateapi.suspend(A);
+    assert_eq!(through(A, 9001, &[]).await, (A.into(), "9001".into()));
 }

@@ -3,10 +3,9 @@
 use std::sync::Arc;
 
 use futures_util::{StreamExt, stream};
-use rouse::backend::substrate::Api;
 use rouse_proto::Reason;
 use rouse_tests::{
-    ateapi::{REPLICAS, State},
+    ateapi::{Api, REPLICAS, State},
     certs::Authority,
     client::{Call, assert_all_served, connect, connect_http2_over_tls},
     envoy::Envoy,
@@ -43,6 +42,10 @@ struct Router {
 
 impl Router {
     async fn start(cluster: &Cluster) -> Self {
+        Self::start_with(cluster, &[]).await
+    }
+
+    async fn start_with(cluster: &Cluster, more: &[&str]) -> Self {
         let (authority, tunnels, metrics) = (&cluster.authority, Port::free(), Port::free());
         let ca = cluster.secrets.put("ca", &authority.pem());
         let own = cluster.secrets.put("own", &authority.issue().bundle());
@@ -52,7 +55,8 @@ impl Router {
              --connect-listen={tunnels} --metrics-listen={metrics} --substrate-connect-port={}",
             cluster.ateapi.connect_port.number()
         );
-        let envoy = envoy_for(&cluster.replicas, &flags.split(' ').collect::<Vec<_>>()).await;
+        let flags: Vec<_> = flags.split(' ').chain(more.iter().copied()).collect();
+        let envoy = envoy_for(&cluster.replicas, &flags).await;
         Self {
             envoy,
             tunnels,
@@ -195,9 +199,42 @@ async fn a_tunnel_wakes_its_actor_and_keeps_it_awake() {
 }
 
 #[tokio::test]
-async fn a_tunnel_to_a_stale_worker_is_replayed() {
-    let cluster = Cluster::start(Api::V1, 2).await;
-    let router = Router::start(&cluster).await;
+async fn a_tunnel_that_is_quiet_lets_its_actor_sleep_and_its_next_bytes_cause_a_resume() {
+    let cluster = sleeping_cluster(&["--quiet-connections=sleep"]).await;
+    let router = Router::start_with(&cluster, &["--watch-tunnels"]).await;
+    let (_, mut tunnel) = router.tunnel(&router.client, "ate-target-actor: demo/a").await.unwrap();
+    assert_eq!(next_line(&mut tunnel).await, "demo/a:5432");
+    cluster.get(B).send().await.assert_served_by(B);
+    while cluster.ateapi.actor(B, |actor| actor.suspend_calls.is_empty()) {
+        tunnel.write_all(b"still there\n").await.unwrap();
+        assert_eq!(next_line(&mut tunnel).await, "still there");
+        tokio::time::sleep(ms(200)).await;
+    }
+    assert!(cluster.ateapi.actor(A, |actor| actor.suspend_calls.is_empty()));
+    until_state(&cluster, A, State::Suspended).await;
+    tunnel.write_all(b"back again\n").await.unwrap();
+    until_state(&cluster, A, State::Running).await;
+}
+
+#[tokio::test]
+async fn each_actor_is_asked_over_mtls_whether_it_is_busy() {
+    // A worker answers with a description of the request, which names the actor that it reached.
+    let check = ["--busy=http:/state", r#"--busy-if="actor":"demo/a""#];
+    let cluster =
+        sleeping_cluster(&[&check[..], &["--busy-ca={ca}", "--busy-cert={bundle}"]].concat()).await;
+    for actor in [A, B] {
+        cluster.get(actor).send().await.assert_served_by(actor);
+    }
+    until_state(&cluster, B, State::Suspended).await;
+    let why = async || cluster.replicas[0].admin("/actors/demo/a").send().await.text();
+    until("it says why", async || why().await.contains("its `busy` check says so")).await;
+    assert!(cluster.ateapi.actor(A, |actor| actor.suspend_calls.is_empty()));
+}
+
+#[tokio::test]
+async fn a_tunnel_to_a_stale_worker_is_replayed_and_can_then_be_quiet() {
+    let cluster = sleeping_cluster(&["--quiet-connections=sleep"]).await;
+    let router = Router::start_with(&cluster, &["--watch-tunnels"]).await;
     cluster.get(A).send().await.assert_served_by(A);
     cluster.ateapi.workers[0].set_tenant(Some(B));
     let moves = async {
@@ -210,6 +247,7 @@ async fn a_tunnel_to_a_stale_worker_is_replayed() {
     let (head, mut tunnel) = opened.unwrap();
     assert!(head.starts_with("HTTP/1.1 200"), "{head}");
     assert_eq!(next_line(&mut tunnel).await, "demo/a:5432");
+    until_state(&cluster, A, State::Suspended).await;
 }
 
 #[tokio::test]

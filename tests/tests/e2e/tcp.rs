@@ -1,6 +1,9 @@
 //! Waking on a TCP connection.
 
-use std::{net::SocketAddr, process::Command};
+use std::{
+    net::SocketAddr,
+    process::{Command, Stdio},
+};
 
 use rouse_tests::{
     platform::Reply,
@@ -11,8 +14,9 @@ use rouse_tests::{
     wait::PATIENCE,
 };
 use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
+    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Lines},
     net::{TcpListener, TcpStream},
+    process::{Child, ChildStdout},
     time::timeout,
 };
 
@@ -104,37 +108,59 @@ async fn shell(run: &Run, script: &str) -> String {
     finished.stdout
 }
 
-fn wakes(run: &Run, actor: &str) -> usize {
-    run.process.log().matches(&format!("{actor}: woke")).count()
+/// A client that a test types lines into, and that stays connected between them.
+struct Session {
+    client: Child,
+    output: Lines<BufReader<ChildStdout>>,
+}
+
+impl Session {
+    fn open(run: &Run, script: &str) -> Self {
+        let mut command = Command::new("sh");
+        command.args(["-c", script]).stdin(Stdio::piped()).stdout(Stdio::piped());
+        let mut command = tokio::process::Command::from(run.folder.as_typed_here(command));
+        let mut client = command.kill_on_drop(true).spawn().unwrap();
+        Self { output: BufReader::new(client.stdout.take().unwrap()).lines(), client }
+    }
+
+    async fn ask(&mut self, line: &str) -> String {
+        let input = self.client.stdin.as_mut().unwrap();
+        input.write_all(format!("{line}\n").as_bytes()).await.unwrap();
+        timeout(PATIENCE, self.output.next_line()).await.unwrap().unwrap().expect("it is connected")
+    }
 }
 
 #[tokio::test]
-async fn psql_wakes_its_database_and_a_silent_session_keeps_it_awake() {
+async fn a_psql_session_outlives_a_pause_and_a_silent_query_keeps_its_database_awake() {
     let port = Port::free();
     let run = start_example("postgres", "127.0.0.1:15432", port.address).await;
     run.folder.write("password", "s3cr3t\n");
-    let psql = format!("psql -qAt postgres://postgres:s3cr3t@{port}");
-    shell(&run, &format!("{psql} -c 'create table notes as select 42'")).await;
+    let mut psql =
+        Session::open(&run, &format!("exec psql -qAt postgres://postgres:s3cr3t@{port}"));
+    // A temporary table lasts only as long as its session.
+    assert_eq!(psql.ask("create temporary table notes as select 42; table notes;").await, "42");
     run.until_state("db", "asleep").await;
-    let session = format!("(echo 'table notes;'; sleep 9; echo 'table notes;') | {psql}");
-    assert_eq!(shell(&run, &session).await, "42\n42\n");
+    assert_eq!(psql.ask("select notes.* from notes, pg_sleep(8);").await, "42");
+    run.process.logs(&["db: kept awake", "says so"]).await;
     run.until_state("db", "asleep").await;
-    assert_eq!(wakes(&run, "db"), 2);
+    assert_eq!(run.wakes("db"), 2);
 }
 
 #[tokio::test]
-async fn ssh_wakes_its_server_and_a_silent_session_keeps_it_awake() {
+async fn an_ssh_session_outlives_a_pause() {
     let port = Port::free();
     let run = start_example("ssh", "127.0.0.1:2222", port.address).await;
     shell(&run, "ssh-keygen -q -N '' -f key && cp key.pub authorized_keys").await;
     let ssh = format!(
         "user=$(id -un); [ -e passwd ] && user=ordinary
-        ssh -F none -i key -o StrictHostKeyChecking=no -o UserKnownHostsFile=known -p {} $user@127.0.0.1",
+        exec ssh -F none -i key -o StrictHostKeyChecking=no -o UserKnownHostsFile=known -p {} $user@127.0.0.1 sh",
         port.number()
     );
-    for command in ["echo hello", "sleep 9; echo hello"] {
-        assert_eq!(shell(&run, &format!("{ssh} '{command}'")).await, "hello\n");
+    let mut ssh = Session::open(&run, &ssh);
+    assert_eq!(ssh.ask("word=hello; echo $word").await, "hello");
+    for _ in 0..2 {
         run.until_state("shell", "asleep").await;
+        assert_eq!(ssh.ask("echo $word again").await, "hello again");
     }
-    assert_eq!(wakes(&run, "shell"), 2);
+    run.until_wakes("shell", 3).await;
 }

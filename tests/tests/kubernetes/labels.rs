@@ -46,11 +46,7 @@ async fn a_bad_service_fails_alone_and_says_why() {
     ] {
         let actor = tenant.actor(name);
         tenant.until_event(name, "CannotServe", words).await;
-        until(&format!("ls says of {name}: {words}"), async || {
-            let listed = rouse.run.folder.finish(&["ls"]).await.stdout;
-            listed.lines().any(|line| line.starts_with(&actor) && line.contains(words))
-        })
-        .await;
+        rouse.until_listed(&actor, words).await;
         rouse.run.get(&actor).send().await.assert_refused(Reason::ActorFailed);
         assert_eq!(tenant.replicas(&format!("deployment/{name}")).await, "0");
     }

@@ -3,6 +3,7 @@
 use std::sync::atomic::Ordering::SeqCst;
 
 use rouse_tests::{
+    client::Call,
     kubernetes::{Answer, App, Namespace},
     valkey::Valkey,
     wait::until,
@@ -92,4 +93,25 @@ async fn rouse_backs_off_from_a_tool_that_keeps_undoing_the_scale_down() {
     rouse.until_why(&actor, "undone 2 scale-downs").await;
     rouse.ask(&actor).await;
     assert_eq!(rouse.tap.scale_downs.load(SeqCst), 2);
+}
+
+#[tokio::test]
+async fn one_busy_pod_keeps_a_workload_awake_and_an_annotation_wakes_another() {
+    let space = Namespace::start().await;
+    let window = r#"[{"cron": "* * * * *", "for": "2m"}]"#;
+    let agents = App::new("agents").key("busy", "http:/busy").probed_every(1).replicas(3);
+    space.add([agents, App::new("office").key("awake", window)]).await;
+    space.kubectl("rollout status deployment/agents").await;
+    let pod = space.pod_address("agents").await;
+    Call::get(pod, "/work").send().await.assert_served();
+    let rouse = space.run(&["--idle=2s"]).await;
+    rouse.until_why(&space.actor("agents"), "its `busy` check says so").await;
+    space.until_field("deployment/office", ".status.readyReplicas", "1").await;
+    assert_eq!(rouse.tap.scale_downs.load(SeqCst), 0);
+
+    Call::get(pod, "/rest").send().await.assert_served();
+    space.until_field("deployment/agents", ".spec.replicas", "0").await;
+    assert_eq!(space.replicas("deployment/office").await, "1");
+    space.kubectl("annotate service/office rouse/awake-").await;
+    space.until_field("deployment/office", ".spec.replicas", "0").await;
 }

@@ -42,7 +42,8 @@ async fn a_request_is_served_once_the_pod_can_serve_whatever_kubernetes_says() {
 async fn no_check_that_rouse_cannot_run_is_bypassed() {
     let space = Namespace::start().await;
     let fails = json!({"exec": {"command": ["sh", "-c", "exit 1"]}, "failureThreshold": 1000});
-    let elsewhere = json!({"tcpSocket": {"port": 8000, "host": "127.0.0.2"}});
+    // Other tests' pods listen on the node's port 8000, but only over IPv4.
+    let elsewhere = json!({"tcpSocket": {"port": 8000, "host": "::1"}});
     let apps = [
         App::new("exec").container("readinessProbe", fails.clone()),
         App::new("start-up").probed_every(1).container("startupProbe", fails),
@@ -84,11 +85,8 @@ async fn a_workload_gets_its_replicas_back_from_another_rouse_and_all_of_them_se
     rouse.ask(&actor).await;
     space.until_event("web", "Woke", "from 0 to 3").await;
     space.kubectl("scale deployment/web --replicas 4").await;
-    // A Service picks a pod for each new connection, and only a larger burst needs new ones.
-    let mut bursts = (20..=200).step_by(10).cycle();
     until("every pod has answered", async || {
-        let answers = join_all((0..bursts.next().unwrap()).map(|_| rouse.ask(&actor))).await;
-        pods.extend(answers.into_iter().map(|answer| answer.pod));
+        pods.insert(rouse.ask(&actor).await.pod);
         pods.len() == 4
     })
     .await;
@@ -128,4 +126,14 @@ async fn a_pods_address_is_not_used_once_it_is_anothers() {
     space.kubectl("scale deployment/first --replicas 0").await;
     rouse.ask(&space.actor("second")).await;
     rouse.run.get(&first).hold(5000).send().await.assert_refused(Reason::NoCapacity);
+}
+
+#[tokio::test]
+async fn a_probes_initial_delay_is_kept() {
+    let space = Namespace::start().await;
+    let probe =
+        json!({"tcpSocket": {"port": "web"}, "initialDelaySeconds": 8, "periodSeconds": 600});
+    // Until it has warmed up, the program accepts connections and answers 500.
+    space.add([App::new("web").seconds("WARM_UP", 3).container("readinessProbe", probe)]).await;
+    space.run(&[]).await.ask(&space.actor("web")).await;
 }

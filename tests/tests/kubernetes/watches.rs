@@ -22,7 +22,7 @@ async fn nothing_is_put_to_sleep_on_old_news() {
         space.until_event("web", "Woke", "").await;
         rouse.tap.calls.load(SeqCst)
     };
-    until("requests go by the Service's address, and cause no call", async || {
+    until("requests cause no call", async || {
         let before = calls().await;
         for _ in 0..12 {
             rouse.ask(&leaver).await;

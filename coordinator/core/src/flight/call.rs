@@ -1,50 +1,53 @@
-//! One resume call.
+//! Makes one resume call to the backend, with its timeout, span, metric and log line. `holder`
+//! decides when to call.
 
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
-use rouse_proto::ActorId;
+use rouse_proto::{ActorId, timing::millis};
 use tokio::time::{Instant, timeout};
 use tracing::{Instrument, field, info, info_span, warn};
 
 use crate::{
-    backend::Failure, gate::Place, observer::Event, parts::Parts, sleep::millis, state::Found,
-    wake::Trace,
+    backend::Failure, gate::Permit, log::LogKind, observer::Event, replica::ReplicaState,
+    state::TimedRoute, trace::Trace,
 };
 
-/// Dropping it cuts the call off, which would throw away a half-done restore.
-pub type ResumeCall = BoxFuture<'static, Result<Found, Failure>>;
+/// A resume call under way. Dropping the future cuts the call off, which may throw away a half-done
+/// restore.
+pub type ResumeCall = BoxFuture<'static, Result<TimedRoute, Failure>>;
 
+/// Returns a future that calls the backend's `resume`, and gives up `slot` when the call ends.
 pub fn resume(
-    parts: Arc<Parts>,
+    replica: Arc<ReplicaState>,
     actor: ActorId,
     token: u64,
-    slot: Place,
+    slot: Permit,
     trace: &Trace,
 ) -> ResumeCall {
     let span = info_span!(parent: None, "resume", %actor, %token, reason = field::Empty);
-    let trace = parts.outside.observer.enter(trace, &span);
+    let trace = replica.deps.observer.enter(trace, &span);
     Box::pin(async move {
-        let (asked, limit) = (Instant::now(), parts.config.policy(&actor).resume_timeout);
-        let call = timeout(limit, parts.outside.backend.resume(&actor, token, &trace));
+        let (asked, limit) = (Instant::now(), replica.config.policy(&actor).resume_timeout);
+        let call = timeout(limit, replica.deps.backend.resume(&actor, token, &trace));
         let result = call.instrument(span.clone()).await.unwrap_or_else(|_| {
             Err(Failure::unavailable(format!("no answer within the resume timeout ({limit:?})")))
         });
         drop(slot);
 
         let (took, failure) = (asked.elapsed(), result.as_ref().err().map(Failure::reason));
-        parts.outside.observer.record(Event::ResumeEnded { took, failure });
+        replica.deps.observer.record(Event::ResumeEnded { took, failure });
         let (took_ms, request_id) = (millis(took), trace.request_id());
         match &result {
             Ok(route) => {
-                info!(%actor, address = %route.address, %token, took_ms, request_id, "resumed")
+                info!(name: LogKind::Routine.name(), %actor, address = %route.address, %token, took_ms, request_id, "resumed")
             }
             Err(failure) => {
                 let (reason, cause) = (failure.reason(), &failure.cause);
                 span.record("reason", reason.name());
-                warn!(%actor, %reason, cause, %token, took_ms, request_id, "resume failed");
+                warn!(name: LogKind::WakeFailed.name(), %actor, %reason, cause, %token, took_ms, request_id, "resume failed");
             }
         }
-        result.map(|route| Found::new(route, asked))
+        result.map(|route| TimedRoute::new(route, asked))
     })
 }

@@ -1,102 +1,110 @@
-//! What every step of a flight needs: its surroundings, and calls that show in its status.
+//! What every step of a flight needs: the replica's state, the pace of polling, and wrappers for
+//! lookups and store operations that show a delay as the flight's obstacle. `task` makes one
+//! [`FlightContext`] for each flight.
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
-use rouse_proto::{Reason, v1::Mode};
-use tokio::time::{Instant, timeout, timeout_at};
+use rouse_proto::Reason;
+use tokio::time::{Instant, timeout};
 use tracing::warn;
 
 use super::{
-    record::{Blocker, Flight},
+    handle::{Blocker, Flight},
     table::Flights,
 };
 use crate::{
     config::Policy,
-    gate::Turn,
+    gate::Priority,
     lease::StoreResult,
-    parts::Parts,
-    ready::Hint,
-    sleep::Usage,
-    state::{ActorState, Found, Obstacle},
-    wake::Trace,
+    ready::ReadyHint,
+    replica::ReplicaState,
+    state::{ActorState, Obstacle, TimedRoute},
+    trace::Trace,
 };
 
-/// A lookup or store operation that takes longer is named as the obstacle.
+/// A lookup or store operation that takes longer than this is named as the flight's obstacle.
 const SLOW: Duration = Duration::from_millis(250);
 /// However many requests join, they cause no more than one lookup in this time.
 const PROMPTED_LOOK: Duration = Duration::from_millis(100);
 /// With more flights than this, each polls less often, so that their sum stays level.
 pub const FLIGHTS_AT_FULL_PACE: usize = 1000;
 
-/// The error is for a wake that no retry can help.
-pub type Step<T> = Result<T, Reason>;
+/// The result of one step of a flight. The error is the reason for a wake that no retry can help.
+pub type FlightStep<T> = Result<T, Reason>;
 
-pub struct Context {
-    pub parts: Arc<Parts>,
+/// One flight, together with the replica that it runs on.
+pub struct FlightContext {
+    pub replica: Arc<ReplicaState>,
     pub flights: Arc<Flights>,
     pub flight: Arc<Flight>,
+    /// The trace of the request that started the flight.
     pub trace: Trace,
 }
 
-impl Context {
+impl FlightContext {
+    /// Returns the current policy of the flight's actor.
     pub fn policy(&self) -> Arc<Policy> {
-        self.parts.config.policy(&self.flight.actor)
+        self.replica.config.policy(&self.flight.actor)
     }
 
+    /// Returns the interval, stretched in proportion if there are more than `flights_at_full_pace`
+    /// flights.
     pub fn paced(&self, interval: Duration, flights_at_full_pace: usize) -> Duration {
         interval.mul_f64(self.flights.slowdown(self.flight.share, flights_at_full_pace))
     }
 
-    /// Returns when the last lookup is this old, or sooner if a request has joined since.
-    pub async fn until_look_is_due(&self, interval: Duration, prompts_at_full_pace: usize) -> Turn {
-        loop {
-            let (last, is_prompted) = self.flight.last_look();
-            let regular = self.paced(interval, FLIGHTS_AT_FULL_PACE);
-            let (due, turn) = match is_prompted {
-                true => (
-                    last + regular.min(self.paced(PROMPTED_LOOK, prompts_at_full_pace)),
-                    Turn::FirstTry,
-                ),
-                false => (last + regular, Turn::Again),
-            };
-            if due <= Instant::now() {
-                return turn;
-            }
-            let _ = timeout_at(due, self.flight.prompted.notified()).await;
+    /// Returns when the next lookup is due, and its priority. It is due `interval` after the last,
+    /// or sooner if a request has joined since.
+    pub fn next_look(
+        &self,
+        interval: Duration,
+        prompts_at_full_pace: usize,
+    ) -> (Instant, Priority) {
+        let (last, is_prompted) = self.flight.last_look();
+        let regular = self.paced(interval, FLIGHTS_AT_FULL_PACE);
+        if !is_prompted {
+            return (last + regular, Priority::Again);
         }
+        (last + regular.min(self.paced(PROMPTED_LOOK, prompts_at_full_pace)), Priority::FirstTry)
     }
 
-    /// For a lookup that the flight does not depend on.
-    pub async fn look_up_quietly(&self, turn: Turn) -> Step<Option<Found>> {
+    /// Looks the actor up without naming a delay as the obstacle. This is for a lookup that the
+    /// flight does not depend on.
+    pub async fn look_up_quietly(&self, priority: Priority) -> FlightStep<Option<TimedRoute>> {
         self.flight.note_look();
-        let found = self.parts.look_up(&self.flight.actor, turn, None, &self.trace).await;
+        let found = self.replica.look_up(&self.flight.actor, priority, None, &self.trace).await;
         found.map_err(|failure| failure.reason())
     }
 
-    pub async fn look_up(&self, turn: Turn) -> Step<Option<Found>> {
-        let mut lookup = pin!(self.look_up_quietly(turn));
+    /// Looks the actor up, and names the lookup as the flight's obstacle while it is slow or
+    /// failing.
+    pub async fn look_up(&self, priority: Priority) -> FlightStep<Option<TimedRoute>> {
+        let mut lookup = pin!(self.look_up_quietly(priority));
         loop {
             if let Ok(found) = timeout(self.paced(SLOW, FLIGHTS_AT_FULL_PACE), &mut lookup).await {
                 self.flight.unblock(Blocker::Lookup);
                 return found;
             }
-            if let Some(obstacle) = self.parts.lookups.obstacle(&self.flight.actor) {
+            let actor = &self.flight.actor;
+            if let Some(obstacle) = self.replica.gate(actor).obstacle(actor) {
                 self.flight.block(Blocker::Lookup, obstacle);
             }
         }
     }
 
-    pub async fn state(&self, found: Option<Found>, hint: Hint) -> ActorState {
-        let state = self
-            .parts
-            .state(&self.flight.endpoint(), found, hint, (Mode::Wait, Usage::Ordinary), &self.trace)
-            .await;
+    /// Returns the actor's state for the flight's waiters, given the result of a lookup or a
+    /// resume.
+    pub async fn assess(&self, found: Option<TimedRoute>, hint: ReadyHint) -> ActorState {
+        let (endpoint, mode) = (self.flight.endpoint(), self.flight.mode());
+        let state = self.replica.assess(&endpoint, found, hint, mode, &self.trace).await;
         if !matches!(state, ActorState::Awake(_)) {
             self.flight.note_not_awake();
         }
         state
     }
 
+    /// Runs a store operation, and names the store as the flight's obstacle if the operation is
+    /// slow or fails.
     pub async fn store<T>(
         &self,
         operation: impl Future<Output = StoreResult<T>>,

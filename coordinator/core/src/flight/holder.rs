@@ -1,84 +1,96 @@
-//! Bidding for the lease, and resuming the actor under it.
+//! Acquires the actor's lease, and resumes the actor under it, with retries. `task` calls
+//! [`LeaseContender::wake`] once the actor has its room. If another has the lease,
+//! the flight waits in `follower` and then comes back here.
 
 use std::{
     pin::pin,
     time::{Duration, SystemTime},
 };
 
-use rouse_proto::Reason;
+use rouse_proto::{Backoff, Reason};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tracing::{Span, info, info_span, warn};
 
 use super::{
     call::{self, ResumeCall},
-    context::{Context, FLIGHTS_AT_FULL_PACE, Step},
-    follower::{Ending, follow},
-    ledger::{self, Attempt, Ground},
-    record::{Blocker, Role, Verdict},
+    context::{FLIGHTS_AT_FULL_PACE, FlightContext, FlightStep},
+    follower::{FollowEnd, follow},
+    handle::{Blocker, FlightResult, Role},
+    needs::{has_shared_needs, needs_are_secure, wake_needs},
+    recording::{self, PriorState, ResumeAttempt},
 };
 use crate::{
     backend::{Failure, Fault, Retry},
-    backoff::Backoff,
     config::OnStoreLoss,
-    gate::{Place, Turn},
-    lease::{Claim, Lease, LeaseGuard, Notice, Purpose, StoreError, StoreResult},
+    gate::{Permit, Priority},
+    lease::{Lease, LeaseClaim, LeaseGuard, Notice, Purpose, StoreError, StoreResult},
     observer::{Event, Takeover},
-    ready::Hint,
-    sleep::{CALL_PATIENCE, suspend_call},
-    state::{ActorState, Found, Obstacle},
-    wake::Trace,
+    ready::ReadyHint,
+    sleep::{SUSPEND_CUTOFF, suspend_call},
+    state::{ActorState, Obstacle, TimedRoute},
+    trace::Trace,
 };
 
-/// A call that lasts this long, and twice as long as the last, has got past the last obstacle.
+/// A resume call that lasts this long, and twice as long as the call before it, is taken to have
+/// got past the last obstacle, which is then cleared.
 const CALL_UNDER_WAY: Duration = Duration::from_secs(1);
-/// For a call whose actor has been seen ready. There is then no restore to lose.
+/// A resume call may go on for this long after its actor has been seen ready. It is then cut off,
+/// since there is no restore to lose.
 const CALL_GRACE: Duration = Duration::from_secs(2);
-/// A lookup that takes longer may take any time, so its flight gives the slot up meanwhile.
+/// A flight keeps its resume slot for this long during a lookup. A slower lookup may take any time,
+/// so the flight gives the slot up meanwhile.
 const SLOT_KEPT: Duration = Duration::from_millis(250);
-/// How long a flight that may proceed without the store waits for it.
-const STORE_PATIENCE: Duration = Duration::from_secs(1);
-/// How long resumes must stay locked out before a suspend that was cut off is repeated.
+/// A flight that may proceed without the store waits this long for it.
+const STORE_WAIT: Duration = Duration::from_secs(1);
+/// Resumes must stay locked out for this long before a suspend that was cut off is repeated.
 const REPEAT_AFTER: Duration = Duration::from_secs(1);
 
-/// One spell of holding a lease.
-struct Tenure {
+/// A lease that the flight holds or is asking for, with the span that covers that time.
+struct HeldLease {
     guard: LeaseGuard,
     trace: Trace,
     _span: Span,
 }
 
-/// What a flight keeps from one try to the next.
-pub struct Bidder<'a> {
-    cx: &'a Context,
-    backoff: Backoff,
+/// The part of a flight that competes for the lease and calls resume. It keeps the lease and the
+/// call from one try to the next.
+pub struct LeaseContender<'a> {
+    cx: &'a FlightContext,
+    retries: u32,
+    /// Whether the next try has to back off first.
     is_retry: bool,
-    tenure: Option<Box<Tenure>>,
+    held_lease: Option<Box<HeldLease>>,
+    /// The resume call under way. It is kept here so that it outlives a step that is dropped.
     call: Option<ResumeCall>,
     /// The lease last followed, and why the flight stopped following it.
-    passed: Option<Box<(Lease, Takeover)>>,
-    /// The highest seen, so that tokens grow even if the store fails over to a slower clock.
+    last_followed: Option<Box<(Lease, Takeover)>>,
+    /// The highest fencing token seen, so that tokens grow even if the store fails over to a slower
+    /// clock.
     last_token: u64,
-    last_attempt: Option<Box<Attempt>>,
+    last_attempt: Option<Box<ResumeAttempt>>,
+    /// Since when resumes of a half-stopped actor have been refused as locked.
     locked_out_since: Option<Instant>,
 }
 
-impl<'a> Bidder<'a> {
-    pub fn new(cx: &'a Context) -> Self {
+impl<'a> LeaseContender<'a> {
+    /// Returns a contender that has not asked for the lease yet.
+    pub fn new(cx: &'a FlightContext) -> Self {
         Self {
             cx,
-            backoff: Backoff::retries(cx.parts.fork_rng()),
+            retries: 0,
             is_retry: false,
-            tenure: None,
+            held_lease: None,
             call: None,
-            passed: None,
+            last_followed: None,
             last_token: 0,
             last_attempt: None,
             locked_out_since: None,
         }
     }
 
-    /// Tries until the actor is no longer asleep.
-    pub async fn wake(&mut self) -> Step<ActorState> {
+    /// Resumes the actor or follows another's resume, again and again until the actor is waking or
+    /// awake. Fails only for a reason that no retry can help.
+    pub async fn wake(&mut self) -> FlightStep<ActorState> {
         loop {
             match self.try_to_wake().await? {
                 ActorState::Asleep | ActorState::Stopping => {}
@@ -87,26 +99,33 @@ impl<'a> Bidder<'a> {
         }
     }
 
-    /// One try: a resume call of its own, or following another's. Returns the state after it.
-    async fn try_to_wake(&mut self) -> Step<ActorState> {
+    /// Makes one try, which is a resume call or a wait for another holder. Returns the actor's
+    /// state afterwards.
+    async fn try_to_wake(&mut self) -> FlightStep<ActorState> {
         let cx = self.cx;
         if self.is_retry {
-            sleep(cx.paced(self.backoff.next_pause(), FLIGHTS_AT_FULL_PACE)).await;
+            let pause = Backoff::CALLS.jittered(self.retries, &mut cx.replica.fork_rng());
+            self.retries = self.retries.saturating_add(1);
+            sleep(cx.paced(pause, FLIGHTS_AT_FULL_PACE)).await;
         }
-        if let Some((until, obstacle)) = cx.parts.setbacks.resumes_put_off.until(&cx.flight.actor) {
+        let put_off = cx.replica.cooldowns.resumes_put_off.until(&cx.flight.actor);
+        if let Some((until, obstacle)) = put_off {
             cx.flight.set_obstacle(obstacle);
             sleep_until(until).await;
         }
 
-        let slot = ask_for_slot(cx, Turn::FirstTry);
-        // Following takes no slot, so it must not queue for one.
-        if slot.had_to_queue() && self.tenure.is_none() && Box::pin(is_held_by_another(cx)).await {
+        let slot = ask_for_slot(cx, Priority::FirstTry);
+        // Following another holder takes no resume slot, so a follower must not queue for one.
+        if slot.had_to_queue()
+            && self.held_lease.is_none()
+            && Box::pin(is_held_by_another(cx)).await
+        {
             drop(slot);
             return Box::pin(self.follow()).await;
         }
         let slot = until_granted(cx, slot).await;
-        if self.tenure.is_none() {
-            match Box::pin(self.bid()).await {
+        if self.held_lease.is_none() {
+            match Box::pin(self.acquire_lease()).await {
                 Ok(true) => {}
                 Ok(false) => {
                     drop(slot);
@@ -116,110 +135,122 @@ impl<'a> Bidder<'a> {
                 Err(_) => return self.try_again(),
             }
         }
-        cx.flight.set_role(Role::Holder, Some(&cx.parts.config.node));
+        cx.flight.set_role(Role::Holder, Some(&cx.replica.config.node));
         Box::pin(self.attempt(slot)).await
     }
 
-    pub async fn wind_up(mut self, verdict: Verdict) {
+    /// Ends the flight's resume call, releases its lease, and writes the result to the record and
+    /// the history.
+    pub async fn finish(mut self, result: FlightResult) {
         let (cx, attempt) = (self.cx, self.last_attempt.take());
-        tokio::join!(biased; self.let_go(&verdict), ledger::conclude(cx, &verdict, attempt.as_deref(), cx.flight.role()));
+        tokio::join!(biased; self.end_call_and_lease(&result), recording::record_result(cx, &result, attempt.as_deref(), cx.flight.role()));
     }
 
     /// Ends the call and the lease, in that order, so that no call is ever outside its lease.
-    async fn let_go(mut self, verdict: &Verdict) {
+    async fn end_call_and_lease(mut self, result: &FlightResult) {
         let actor = &self.cx.flight.actor;
+        // A flight that was cancelled to make room has its call cut off at once.
         if let Some(call) = self.call.take()
+            && matches!(result, FlightResult::Awake(_))
             && timeout(CALL_GRACE, call).await.is_err()
         {
             warn!(%actor, "cut off a resume call that still hung after its actor was ready");
         }
-        let notice = match verdict {
-            // `Done` says that the actor's own address is ready.
-            Verdict::Awake(_) if self.cx.flight.port.is_some() => Notice::Released,
-            Verdict::Awake(_) => Notice::Done,
-            Verdict::Failed(reason) => Notice::Reason(*reason),
-            Verdict::Dropped => Notice::Released,
+        let notice = match result {
+            // `Done` would say that the actor's own address is ready, and only a named port has
+            // been checked.
+            FlightResult::Awake(_) if self.cx.flight.port.is_some() => Notice::Released,
+            FlightResult::Awake(_) => Notice::Done,
+            FlightResult::Failed(reason) => Notice::Reason(*reason),
+            FlightResult::Dropped => Notice::Released,
         };
-        if let Some(tenure) = self.tenure
-            && let Err(error) = tenure.guard.release(notice).await
+        if let Some(held_lease) = self.held_lease
+            && let Err(error) = held_lease.guard.release(notice).await
         {
             warn!(%actor, cause = error.0, "cannot release the lease");
         }
     }
 
-    fn try_again(&mut self) -> Step<ActorState> {
+    fn try_again(&mut self) -> FlightStep<ActorState> {
         self.is_retry = true;
         Ok(ActorState::Asleep)
     }
 
-    async fn follow(&mut self) -> Step<ActorState> {
+    /// Follows the lease's holder until it has finished or gone, and returns the actor's state
+    /// afterwards.
+    async fn follow(&mut self) -> FlightStep<ActorState> {
         let cx = self.cx;
-        self.passed = None;
+        self.last_followed = None;
         let ending = follow(cx, &mut self.last_token).await;
-        if !matches!(ending, Ok(Ending::Failed(_))) {
+        if !matches!(ending, Ok(FollowEnd::Failed(_))) {
             cx.flight.set_role(Role::Pending, None);
         }
         self.is_retry = false;
         match ending {
-            Ok(Ending::Done) => {
+            Ok(FollowEnd::Done) => {
                 cx.flight.note_not_awake();
-                let found = cx.look_up(Turn::UnderWay).await?;
-                let hint = found
-                    .as_ref()
-                    .map_or(Hint::Doubtful, |found| Hint::ReadyAt(found.route.address));
-                Ok(cx.state(found, hint).await)
+                let found = cx.look_up(Priority::UnderWay).await?;
+                let address = found.as_ref().map(|found| found.route.address);
+                let hint = address.map_or(ReadyHint::Doubtful, ReadyHint::ReadyAt);
+                Ok(cx.assess(found, hint).await)
             }
-            Ok(Ending::Failed(reason)) => Err(reason),
-            Ok(Ending::Vacant(passed)) => {
-                // A suspend always ends so.
+            Ok(FollowEnd::Failed(reason)) => Err(reason),
+            Ok(FollowEnd::Vacant(last_followed)) => {
+                // A suspend always ends by releasing its lease, so that does not count as a
+                // takeover.
                 let is_takeover = |(lease, how): &(Lease, Takeover)| {
                     lease.purpose == Purpose::Wake || *how != Takeover::Handover
                 };
-                self.passed = passed.filter(is_takeover).map(Box::new);
+                self.last_followed = last_followed.filter(is_takeover).map(Box::new);
                 if self.absent_holder().is_some() {
                     return Ok(ActorState::Asleep);
                 }
                 cx.flight.note_not_awake();
-                Ok(cx.state(cx.look_up(Turn::UnderWay).await?, Hint::Doubtful).await)
+                Ok(cx.assess(cx.look_up(Priority::UnderWay).await?, ReadyHint::Doubtful).await)
             }
-            Ok(Ending::Interrupted) | Err(_) => self.try_again(),
+            Ok(FollowEnd::Interrupted) | Err(_) => self.try_again(),
         }
     }
 
     fn absent_holder(&self) -> Option<Lease> {
-        let (lease, how) = self.passed.as_deref()?;
+        let (lease, how) = self.last_followed.as_deref()?;
         (*how == Takeover::Presence).then(|| lease.clone())
     }
 
-    async fn bid(&mut self) -> StoreResult<bool> {
+    /// Asks the store for the lease, in place of an absent holder if there is one. Returns whether
+    /// it was granted.
+    async fn acquire_lease(&mut self) -> StoreResult<bool> {
         let (cx, absent) = (self.cx, self.absent_holder());
-        let guard = &mut self.tenure.insert(new_tenure(cx)).guard;
+        let guard = &mut self.held_lease.insert(new_held_lease(cx)).guard;
         let acquired = ask_store(cx, guard.acquire(absent.as_ref().map(|l| &l.version))).await;
         match acquired {
             Ok(true) => {
-                if let Some((lease, how)) = self.passed.take().map(|passed| *passed) {
-                    cx.parts.outside.observer.record(Event::Takeover(how));
+                if let Some((lease, how)) = self.last_followed.take().as_deref() {
+                    cx.replica.deps.observer.record(Event::Takeover(*how));
                     info!(actor = %cx.flight.actor, from = lease.node, how = how.name(), "took over a lease");
                 }
             }
-            Ok(false) => self.tenure = None,
+            Ok(false) => self.held_lease = None,
             Err(_) => self.give_up_lease(),
         }
         acquired
     }
 
-    /// In the background, since the store may not be answering.
+    /// Releases the lease in the background, since the store may not be answering.
     fn give_up_lease(&mut self) {
         self.cx.flight.set_role(Role::Pending, None);
-        if let Some(tenure) = self.tenure.take() {
-            self.cx.parts.spawn_work(async { drop(tenure.guard.release(Notice::Released).await) });
+        if let Some(held_lease) = self.held_lease.take() {
+            let release = async { drop(held_lease.guard.release(Notice::Released).await) };
+            self.cx.replica.spawn_work(release);
         }
     }
 
-    async fn attempt(&mut self, slot: Place) -> Step<ActorState> {
+    /// Makes one attempt as the holder: looks the actor up, and calls resume unless the actor runs
+    /// already.
+    async fn attempt(&mut self, slot: Permit) -> FlightStep<ActorState> {
         let cx = self.cx;
-        let turn = if self.is_retry { Turn::Again } else { Turn::UnderWay };
-        let mut lookup = pin!(cx.look_up(turn));
+        let priority = if self.is_retry { Priority::Again } else { Priority::UnderWay };
+        let mut lookup = pin!(cx.look_up(priority));
         let (found, mut slot) = match timeout(SLOT_KEPT, &mut lookup).await {
             Ok(found) => (found?, Some(slot)),
             Err(_) => {
@@ -227,16 +258,21 @@ impl<'a> Bidder<'a> {
                 (lookup.await?, None)
             }
         };
+        let waits_for_needs = found.is_none() && has_shared_needs(cx);
+        if waits_for_needs {
+            slot = None;
+            Box::pin(wake_needs(cx)).await?;
+        }
         if found.is_some() {
             slot = None;
-            match cx.state(found, Hint::Doubtful).await {
+            match cx.assess(found, ReadyHint::Doubtful).await {
                 ActorState::Stopping => {}
                 state => return Ok(state),
             }
         }
         let slot = match slot {
             Some(slot) => slot,
-            None => until_granted(cx, ask_for_slot(cx, Turn::UnderWay)).await,
+            None => until_granted(cx, ask_for_slot(cx, Priority::UnderWay)).await,
         };
         self.last_token = match self.mint_token().await {
             Ok(Some(token)) => token,
@@ -248,11 +284,16 @@ impl<'a> Bidder<'a> {
         };
 
         let token = self.last_token;
-        let ground = match ask_store(cx, ledger::announce(cx, &mut self.last_token)).await {
-            Ok(ground) => ground,
-            Err(_) if proceeds_without_store(cx) => Ground::Clear,
-            Err(_) => return self.try_again(),
-        };
+        let prior =
+            match ask_store(cx, recording::record_resume_call(cx, &mut self.last_token)).await {
+                Ok(prior) => prior,
+                Err(_) if proceeds_without_store(cx) => PriorState::Clear,
+                Err(_) => return self.try_again(),
+            };
+
+        if waits_for_needs && !Box::pin(needs_are_secure(cx)).await {
+            return self.try_again();
+        }
 
         let _calling = cx.flight.begin_call();
         let result = self.call(token, slot).await;
@@ -260,46 +301,51 @@ impl<'a> Bidder<'a> {
         let failure = match result {
             Ok(found) => {
                 self.is_retry = true;
-                if ground != Ground::Clear {
-                    ledger::note_resumed(cx, token).await;
+                if prior != PriorState::Clear {
+                    recording::record_resumed(cx, token).await;
                 }
-                return Ok(cx.state(Some(found), Hint::Doubtful).await);
+                return Ok(cx.assess(Some(found), ReadyHint::Doubtful).await);
             }
             Err(failure) => failure,
         };
+        let obstacle = Obstacle::from(&failure);
         match failure.retry() {
-            // No resume will ever confirm this actor, which is no reason to stop serving it.
-            Retry::Never if ground == Ground::Unconfirmed => {
-                ledger::note_resumed(cx, token).await;
+            // A resume that can never succeed will never confirm this actor. The actor runs, so it
+            // is marked as confirmed and served anyway.
+            Retry::Never if prior == PriorState::Unconfirmed => {
+                recording::record_resumed(cx, token).await;
                 return self.try_again();
             }
             Retry::Never => return Err(failure.reason()),
             Retry::Soon => {}
             Retry::After(time) => {
-                cx.parts.setbacks.resumes_put_off.note(&cx.flight.actor, time, (&failure).into());
+                cx.replica.cooldowns.resumes_put_off.note(&cx.flight.actor, time, obstacle.clone());
             }
         }
-        cx.flight.set_obstacle((&failure).into());
-        if failure.fault == Fault::Locked && ground == (Ground::HalfStopped { is_quiet: true }) {
+        cx.flight.set_obstacle(obstacle);
+        if failure.fault == Fault::Locked && prior == (PriorState::HalfStopped { is_quiet: true }) {
             self.finish_stop().await;
         }
         self.try_again()
     }
 
-    /// Some backends resume nothing until a suspend that was cut off has been repeated.
+    /// Repeats a suspend that was cut off, once resumes have been locked out for a while. Some
+    /// backends resume nothing until that has been done.
     async fn finish_stop(&mut self) {
         if self.locked_out_since.get_or_insert_with(Instant::now).elapsed() >= REPEAT_AFTER
             && let Ok(Some(token)) = self.mint_token().await
         {
             (self.last_token, self.locked_out_since) = (token, None);
-            let call = suspend_call(&self.cx.parts, &self.cx.flight.actor, token);
-            let _ = timeout(CALL_PATIENCE, call).await;
+            let call = suspend_call(&self.cx.replica, &self.cx.flight.actor, token);
+            let _ = timeout(SUSPEND_CUTOFF, call).await;
         }
     }
 
+    /// Returns a new fencing token, or `None` if the lease is lost. A flight that proceeds without
+    /// the store takes the token from this replica's clock.
     async fn mint_token(&mut self) -> StoreResult<Option<u64>> {
-        if let Some(tenure) = &self.tenure {
-            let minted = ask_store(self.cx, tenure.guard.mint_token(self.last_token)).await;
+        if let Some(held_lease) = &self.held_lease {
+            let minted = ask_store(self.cx, held_lease.guard.mint_token(self.last_token)).await;
             if minted.is_ok() || !proceeds_without_store(self.cx) {
                 return minted;
             }
@@ -308,14 +354,14 @@ impl<'a> Bidder<'a> {
         Ok(Some(clock.max(self.last_token + 1)))
     }
 
-    async fn call(&mut self, token: u64, slot: Place) -> Result<Found, Failure> {
+    async fn call(&mut self, token: u64, slot: Permit) -> Result<TimedRoute, Failure> {
         let (cx, started) = (self.cx, Instant::now());
         let last_took = self.last_attempt.as_ref().and_then(|last| last.took).unwrap_or_default();
-        let attempt = Attempt { token, started, took: None, failure: None };
+        let attempt = ResumeAttempt { token, started, took: None, failure: None };
         let attempt = self.last_attempt.insert(Box::new(attempt));
-        let trace = self.tenure.as_ref().map_or(&cx.trace, |tenure| &tenure.trace);
+        let trace = self.held_lease.as_ref().map_or(&cx.trace, |held_lease| &held_lease.trace);
         let actor = cx.flight.actor.clone();
-        let call = self.call.insert(call::resume(cx.parts.clone(), actor, token, slot, trace));
+        let call = self.call.insert(call::resume(cx.replica.clone(), actor, token, slot, trace));
         let result = match timeout(CALL_UNDER_WAY.max(last_took * 2), &mut *call).await {
             Ok(result) => result,
             Err(_) => {
@@ -329,22 +375,21 @@ impl<'a> Bidder<'a> {
     }
 }
 
-fn new_tenure(cx: &Context) -> Box<Tenure> {
-    let (config, outside, actor) = (&cx.parts.config, &cx.parts.outside, &cx.flight.actor);
-    let claim = Claim::new(actor.clone(), &config.node, config.lease_ttl, &mut cx.parts.fork_rng());
+fn new_held_lease(cx: &FlightContext) -> Box<HeldLease> {
+    let (config, deps, actor) = (&cx.replica.config, &cx.replica.deps, &cx.flight.actor);
+    let claim =
+        LeaseClaim::new(actor.clone(), &config.node, config.lease_ttl, &mut cx.replica.fork_rng());
     let span = info_span!(parent: None, "lease", %actor, node = claim.node);
-    let (store, spawn) = (outside.store.clone(), outside.spawn.clone());
+    let (store, spawn) = (deps.store.clone(), deps.spawn.clone());
     let guard = LeaseGuard::new(store, spawn, claim, cx.flight.reason_changes());
-    Box::new(Tenure { guard, trace: outside.observer.enter(&cx.trace, &span), _span: span })
+    Box::new(HeldLease { guard, trace: deps.observer.enter(&cx.trace, &span), _span: span })
 }
 
-fn ask_for_slot(cx: &Context, turn: Turn) -> Place {
-    let is_awaited = cx.parts.outside.backend.is_awaited(&cx.flight.actor);
-    let slots = if is_awaited { &cx.parts.slots_for_needs } else { &cx.parts.resume_slots };
-    slots.enter(cx.flight.share, turn, Instant::now())
+fn ask_for_slot(cx: &FlightContext, priority: Priority) -> Permit {
+    cx.replica.resume_slots.enter(cx.flight.share, priority, Instant::now())
 }
 
-async fn until_granted(cx: &Context, mut slot: Place) -> Place {
+async fn until_granted(cx: &FlightContext, mut slot: Permit) -> Permit {
     if slot.had_to_queue() {
         let cause = "queued behind the limit on concurrent resumes";
         cx.flight.block(Blocker::Queue, Obstacle::new(Reason::NoCapacity, cause));
@@ -354,21 +399,27 @@ async fn until_granted(cx: &Context, mut slot: Place) -> Place {
     slot
 }
 
-async fn is_held_by_another(cx: &Context) -> bool {
-    let read = cx.parts.outside.store.read(&cx.flight.actor);
+async fn is_held_by_another(cx: &FlightContext) -> bool {
+    let read = cx.replica.deps.store.read(&cx.flight.actor);
     matches!(ask_store(cx, read).await, Ok(Some(lease)) if !lease.holder_absent)
 }
 
-async fn ask_store<T>(cx: &Context, ask: impl Future<Output = StoreResult<T>>) -> StoreResult<T> {
-    let patience = match cx.policy().on_store_loss {
-        OnStoreLoss::Proceed => STORE_PATIENCE,
+/// Runs a store operation, with a short timeout if the flight may proceed without the store.
+async fn ask_store<T>(
+    cx: &FlightContext,
+    ask: impl Future<Output = StoreResult<T>>,
+) -> StoreResult<T> {
+    let limit = match cx.policy().on_store_loss {
+        OnStoreLoss::Proceed => STORE_WAIT,
         OnStoreLoss::Wait => Duration::MAX,
     };
     let no_answer = |_| Err(StoreError("no answer".into()));
-    cx.store(async { timeout(patience, ask).await.unwrap_or_else(no_answer) }).await
+    cx.store(async { timeout(limit, ask).await.unwrap_or_else(no_answer) }).await
 }
 
-fn proceeds_without_store(cx: &Context) -> bool {
+/// Returns whether the flight goes on after the store has failed, and if so stops naming the store
+/// as its obstacle.
+fn proceeds_without_store(cx: &FlightContext) -> bool {
     let proceeds = cx.policy().on_store_loss == OnStoreLoss::Proceed;
     if proceeds {
         cx.flight.unblock(Blocker::Store);

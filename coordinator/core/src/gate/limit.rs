@@ -1,57 +1,60 @@
-//! How many lookups a backend should have at once. Past what it can work on together, more of
-//! them only queue there, where nothing is fair and nothing can be taken back. That queue shows
-//! as latency.
+//! Works out how many lookups a backend should have at once. The gate in `lookups` passes each
+//! answer to [`AdaptiveLimit`], and resizes its pool to the result.
+//!
+//! Calls beyond what a backend can work on together only queue at the backend, where they are not
+//! shared fairly and cannot be taken back. Such a queue shows as latency, so the limit follows
+//! latency.
 
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-/// Low, because every replica has as many.
+/// The lowest limit, which is small because every replica sends that many calls.
 const LEAST: usize = 2;
+/// The limit before any latency has been measured.
 const FIRST: usize = 32;
-/// Latency that says nothing about a queue: scheduling, and the network's jitter.
+/// This much latency comes from scheduling and network jitter, and says nothing about a queue.
 const NOISE: Duration = Duration::from_millis(5);
 /// While calls queue, a review does not wait longer than this for more answers.
 const LONGEST_WINDOW: Duration = Duration::from_millis(250);
-/// Long enough for the calls that other replicas sent before they cut down to be worked off.
+/// High latency is taken as normal only for a call that was sent after the limit had been at its
+/// lowest for this long. An earlier call may have waited behind those that any replica sent before
+/// it cut its limit.
 const DRAIN_TIME: Duration = Duration::from_secs(1);
 
+/// A limit on concurrent lookups that grows while latency is low, and shrinks when latency rises.
 pub struct AdaptiveLimit {
     limit: usize,
     most: usize,
-    /// What it was when latency was last in order.
+    /// The limit at the last review that found latency acceptable.
     last_good_limit: usize,
     has_just_grown: bool,
     last_change: Instant,
     /// The latency with no queue, as far as it is known.
     base: Option<Duration>,
-    /// It never grows while lookups take longer than this.
+    /// The lowest that `base` has ever been.
+    lowest_base: Duration,
+    /// The limit never grows while lookups take longer than this.
     ceiling: Duration,
-    window: Window,
+    /// When the limit was last reviewed, which is when `window` was opened.
+    last_review: Instant,
+    /// The average latency that the last review found.
+    last_latency: Duration,
+    window: LatencyWindow,
 }
 
 /// The answers to lookups that were sent since the limit was last reviewed.
-struct Window {
-    opened: Instant,
+#[derive(Default)]
+struct LatencyWindow {
     answers: u32,
     total_latency: Duration,
     had_queue: bool,
     refusals: u32,
 }
 
-impl Window {
-    fn open() -> Self {
-        Self {
-            opened: Instant::now(),
-            answers: 0,
-            total_latency: Duration::ZERO,
-            had_queue: false,
-            refusals: 0,
-        }
-    }
-}
-
 impl AdaptiveLimit {
+    /// Returns a limit that never exceeds `most`, and does not grow while latency is above
+    /// `ceiling`.
     pub fn new(ceiling: Duration, most: usize) -> Self {
         Self {
             limit: FIRST.min(most),
@@ -60,47 +63,61 @@ impl AdaptiveLimit {
             has_just_grown: false,
             last_change: Instant::now(),
             base: None,
+            lowest_base: ceiling,
             ceiling,
-            window: Window::open(),
+            last_review: Instant::now(),
+            last_latency: Duration::ZERO,
+            window: LatencyWindow::default(),
         }
     }
 
+    /// Returns how many lookups may be under way at present.
     pub fn get(&self) -> usize {
         self.limit
     }
 
-    /// The longest that a lookup takes before the limit is cut.
+    /// Returns the highest average latency that does not cut the limit.
     pub fn tolerated_latency(&self) -> Duration {
         2 * self.base.unwrap_or_default() + 3 * NOISE
     }
 
-    /// Returns the limit if it has changed.
+    /// Takes in the answer to a lookup that was sent at `sent`, and returns the new limit if it has
+    /// changed. `is_refusal` marks an answer that was an error, such as "not found".
     pub fn on_answer(
         &mut self,
         sent: Instant,
         had_to_queue: bool,
         is_refusal: bool,
     ) -> Option<usize> {
-        if sent < self.window.opened {
+        if sent < self.last_review {
             return None;
         }
         self.window.answers += 1;
         self.window.refusals += u32::from(is_refusal);
         self.window.total_latency += sent.elapsed();
         self.window.had_queue |= had_to_queue;
-        let is_urgent = self.window.had_queue && self.window.opened.elapsed() >= LONGEST_WINDOW;
+        let latency = self.window.total_latency / self.window.answers;
+        // The first answers of a window are its quickest, so a few can show a queue but cannot
+        // rule one out.
+        let is_urgent = self.window.had_queue
+            && self.last_review.elapsed() >= LONGEST_WINDOW
+            && latency > self.tolerated_latency();
         if !is_urgent && (self.window.answers as usize) < (self.limit / 2).clamp(8, 64) {
             return None;
         }
-        let window = std::mem::replace(&mut self.window, Window::open());
-        let latency = window.total_latency / window.answers;
-        // A backend may turn a name down far faster than it can find one.
+        let window = std::mem::take(&mut self.window);
+        self.last_review = Instant::now();
+        // A backend may turn a name down far faster than it can find one, so a window with refusals
+        // sets no new low for the base latency.
         if window.refusals == 0 || self.base.is_none() {
-            self.base = Some(self.base.unwrap_or(self.ceiling).min(latency));
+            self.lowest_base = self.lowest_base.min(latency);
         }
-        let limit = self.review(latency, window.had_queue);
+        // Any window can take back a rise of the base, which another replica's queue may have
+        // caused.
+        self.base = Some(self.base.unwrap_or(self.ceiling).min(latency.max(self.lowest_base)));
+        let limit = self.review(sent, latency, window.had_queue);
         let limit = limit.max(LEAST).min(self.most);
-        self.has_just_grown = limit > self.limit;
+        (self.has_just_grown, self.last_latency) = (limit > self.limit, latency);
         if limit == self.limit {
             return None;
         }
@@ -108,15 +125,20 @@ impl AdaptiveLimit {
         Some(limit)
     }
 
-    /// It grows only until a queue just begins, takes back its own overshoot, and tolerates a
-    /// longer queue than it would make. Otherwise replicas that disagree about the base would
-    /// squeeze each other, and drive it up without end.
-    fn review(&mut self, latency: Duration, had_queue: bool) -> usize {
+    /// Returns the next limit, given when the last window's last call was sent, and the window's
+    /// average latency.
+    ///
+    /// The limit grows only until a queue just begins, takes back its own overshoot, and tolerates
+    /// a longer queue than it would make. Otherwise replicas that disagree about the base latency
+    /// would squeeze each other out, and drive the base up without end.
+    fn review(&mut self, sent: Instant, latency: Duration, had_queue: bool) -> usize {
         let base = self.base.unwrap_or(latency);
         let room = (base.mul_f64(1.2) + NOISE).div_duration_f64(latency);
         let times = |factor: f64| (self.limit as f64 * factor).ceil() as usize;
         if latency > self.tolerated_latency() {
-            if self.limit > LEAST || self.last_change.elapsed() < DRAIN_TIME {
+            // Latency that is still falling shows a queue that is still draining.
+            let is_falling = latency < self.last_latency.mul_f64(0.9);
+            if self.limit > LEAST || is_falling || sent < self.last_change + DRAIN_TIME {
                 return times(room).min(self.limit - 1);
             }
             // With so few calls for so long, there is no queue: the backend has become slower.
@@ -130,7 +152,8 @@ impl AdaptiveLimit {
         if room < 1.0 || latency > self.ceiling {
             self.limit
         } else if !had_queue {
-            // Back to where a few calls that hang leave room for the rest.
+            // The limit returns towards its first value, at which a few calls that hang leave room
+            // for the rest.
             times(2.0).min(FIRST).max(self.limit)
         } else if latency <= base.mul_f64(1.1) {
             times(4.0)
@@ -198,6 +221,16 @@ mod tests {
         }
         let [earlier, later] = [500..1000, 1000..2999].map(|trips| totals[trips].iter().max());
         assert!(later <= earlier && later < Some(&MOST), "{earlier:?} {later:?}");
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn the_backlog_from_a_stall_is_not_taken_for_a_slower_backend() {
+        let mut limit = AdaptiveLimit::new(ms(2000), MOST);
+        saturate(&mut limit, 4, 20, 10).await;
+        saturate(&mut limit, 10_000, 13_000, 1).await;
+        saturate(&mut limit, 10_000, 1600, 1).await;
+        saturate(&mut limit, 10_000, 500, 1).await;
+        assert_eq!((limit.get(), limit.base), (LEAST, Some(limit.lowest_base)));
     }
 
     #[tokio::test(start_paused = true)]

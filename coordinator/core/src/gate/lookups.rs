@@ -1,5 +1,8 @@
-//! Every lookup goes through here. Each actor has one lane, which shares its calls among all
-//! that wait and does all the retrying.
+//! The gate that every lookup to one backend passes.
+//!
+//! `replica` calls [`LookupGate::ask`]. Each actor that has callers gets one task, which queues for
+//! the gate's pool, calls the backend, shares the answer among the callers and does all the
+//! retrying. `actor_lookups` makes that task's decisions, and `limit` sets the size of the pool.
 
 use std::{collections::HashMap, future::pending, pin::pin, sync::Arc, time::Duration};
 
@@ -12,83 +15,90 @@ use tokio::{
 };
 use tracing::{Instrument, info_span, warn};
 
-pub use super::lane::Lookup;
+pub use super::actor_lookups::LookupResult;
 use super::{
-    lane::{Call, Demand, Lane},
+    actor_lookups::{ActorLookups, LookupCall, LookupDemand},
+    known_names::KnownNames,
     limit::AdaptiveLimit,
-    names::Names,
-    pool::{Place, Pool, Usage},
-    queue::Turn,
+    pool::{Permit, Pool, PoolUsage},
+    queue::Priority,
     share::Spaces,
 };
 use crate::{
     backend::{Failure, Fault, Retry, Route},
-    backoff::Backoff,
     config::Config,
+    cooldown::RetryAfter,
+    dependencies::Dependencies,
     observer::Event,
-    setbacks::PutOff,
     state::Obstacle,
-    surroundings::Surroundings,
-    wake::Trace,
+    trace::Trace,
 };
 
-/// A call is given up after this many timeouts. Hanging up would not take the work away from the
-/// backend, and the answer is still of use.
+/// A call is given up only after this many lookup timeouts. Hanging up sooner would not take the
+/// work away from the backend, and a late answer is still of use.
 const TIMEOUTS_KEPT: u32 = 8;
-/// A call that failed keeps its place for this long. That bounds what a backend that fails fast
-/// is sent, and slows nothing once it is well again.
-const COOLING: Duration = Duration::from_millis(100);
+/// A call that failed keeps its place in the pool for this long. The delay bounds how many calls go
+/// to a backend that fails fast, and slows nothing once the backend has recovered.
+const FAILURE_PENALTY: Duration = Duration::from_millis(100);
 
-/// Whatever the backend asks for: only a lookup can notice that the actor runs.
+/// Lookups pause for no longer than this, whatever the backend asks for, because only a lookup can
+/// notice that the actor runs.
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 
-/// A request leaves the queue no earlier than this before its deadline. Just after a pause, the
-/// latency that was last seen says little.
+/// A request leaves the queue no earlier than this before its deadline. The cap is needed because,
+/// just after the backend has stalled, the latency that was last seen says little.
 const LONGEST_TIME_NEEDED: Duration = Duration::from_millis(300);
 
-pub struct Lookups {
-    outside: Surroundings,
+/// The gate for one backend's lookups, which limits, shares and retries them.
+pub struct LookupGate {
+    deps: Dependencies,
     timeout: Duration,
     spaces: Arc<Spaces>,
     pool: Pool,
-    put_off: PutOff,
-    /// Locked before the pool, never after it.
-    state: Mutex<State>,
+    /// The actors whose next lookup the backend has asked to delay.
+    put_off: RetryAfter,
+    /// This lock is taken before the pool's, never after it.
+    state: Mutex<GateState>,
 }
 
-struct State {
-    /// Each with the signal that its task waits for.
-    lanes: HashMap<ActorId, (Lane, Arc<Notify>)>,
+struct GateState {
+    /// The lookups of each actor that has a task, with the signal that tells the task of a change.
+    actors: HashMap<ActorId, (ActorLookups, Arc<Notify>)>,
+    /// The number of the newest caller. Numbers follow the order of arrival.
     last_caller: u64,
     limit: AdaptiveLimit,
-    names: Names,
+    names: KnownNames,
     rng: fastrand::Rng,
 }
 
-impl Lookups {
-    pub fn new(outside: Surroundings, config: &Config, spaces: Arc<Spaces>) -> Arc<Self> {
+impl LookupGate {
+    /// Returns a gate that knows nothing of its backend yet, and so has the initial limit.
+    pub fn new(deps: Dependencies, config: &Config, spaces: Arc<Spaces>) -> Arc<Self> {
         let timeout = config.lookup_timeout;
         let limit = AdaptiveLimit::new(timeout, config.max_concurrent_checks);
         let pool = Pool::new(limit.get());
-        let rng = fastrand::Rng::with_seed(!outside.seed);
-        let state =
-            State { lanes: HashMap::new(), last_caller: 0, limit, names: Names::new(), rng };
-        let (put_off, state) = (PutOff::new(), Mutex::new(state));
-        Arc::new(Self { outside, timeout, spaces, pool, put_off, state })
+        let rng = fastrand::Rng::with_seed(!deps.seed);
+        let names = KnownNames::new();
+        let state = GateState { actors: HashMap::new(), last_caller: 0, limit, names, rng };
+        let (put_off, state) = (RetryAfter::new(), Mutex::new(state));
+        Arc::new(Self { deps, timeout, spaces, pool, put_off, state })
     }
 
-    /// Waits for an answer to a call that is sent from now on, however many tries that takes.
-    /// The route's promise, if it has one, had not ended when it came.
+    /// Looks the actor up, and waits for an answer however many tries that takes.
+    ///
+    /// The answer comes from a call that was sent after this one began, and a route's promise had
+    /// not ended when the answer came. `deadline` only decides when queueing stops being of use, so
+    /// the caller has to enforce it by dropping the future.
     pub async fn ask(
         self: &Arc<Self>,
         actor: &ActorId,
-        turn: Turn,
+        priority: Priority,
         deadline: Option<Instant>,
         trace: &Trace,
-    ) -> Lookup {
+    ) -> LookupResult {
         let (number, answer) = {
             let state = &mut *self.state.lock();
-            let is_new = turn == Turn::FirstTry && !state.names.is_real(actor);
+            let is_new = priority == Priority::FirstTry && !state.names.is_real(actor);
             if is_new
                 && state.names.was_just_missing(actor)
                 && self.pool.has_queue(self.spaces.share(actor))
@@ -98,64 +108,78 @@ impl Lookups {
             let since = Instant::now();
             let time_needed = (state.limit.tolerated_latency() * 2).min(LONGEST_TIME_NEEDED);
             let until = deadline.map(|end| end - time_needed.min((end - since) / 4));
-            let demand = Demand { turn: if is_new { Turn::Unknown } else { turn }, since, until };
+            let priority = if is_new { Priority::Unknown } else { priority };
+            let demand = LookupDemand { priority, since, until };
 
             state.last_caller += 1;
-            let lanes = state.lanes.entry(actor.clone());
-            let (lane, changed) = lanes.or_insert_with(|| self.open_lane(actor, state.rng.fork()));
+            let actors = state.actors.entry(actor.clone());
+            let (lookups, changed) =
+                actors.or_insert_with(|| self.start_actor_task(actor, state.rng.fork()));
             changed.notify_one();
-            (state.last_caller, lane.enter(state.last_caller, demand, trace))
+            (state.last_caller, lookups.enter(state.last_caller, demand, trace))
         };
-        let caller = Caller { lookups: self, actor, number };
-        // The lane is dropped with callers in it only when the runtime shuts down.
+        let caller = CallerGuard { gate: self, actor, number };
+        // An actor's entry is dropped with callers in it only when the runtime shuts down.
         let Ok(answer) = answer.await else { return pending().await };
         drop(caller);
         answer
     }
 
-    /// What those that wait for this actor's lookup are waiting on.
+    /// Returns what the callers of this actor's lookup are waiting on, if the lookup is slow or
+    /// failing.
     pub fn obstacle(&self, actor: &ActorId) -> Option<Obstacle> {
-        self.on_lane(actor, |lane| lane.obstacle()).flatten()
+        self.with_actor(actor, |lookups| lookups.obstacle()).flatten()
     }
 
+    /// Returns whether the actor's lookup is queued, overdue or failing.
     pub fn is_stuck(&self, actor: &ActorId) -> bool {
-        self.on_lane(actor, |lane| lane.is_stuck()).unwrap_or(false)
+        self.with_actor(actor, |lookups| lookups.is_stuck()).unwrap_or(false)
     }
 
-    /// Whether the backend has said that the name exists.
+    /// Returns whether the backend has confirmed that an actor with this name exists.
     pub fn is_real(&self, actor: &ActorId) -> bool {
         self.state.lock().names.is_real(actor)
     }
 
-    pub fn usage(&self) -> Usage {
+    /// Returns the gate's current limit, and how many lookups are under way and queued.
+    pub fn usage(&self) -> PoolUsage {
         self.pool.usage()
     }
 
-    fn on_lane<T>(&self, actor: &ActorId, act: impl FnOnce(&mut Lane) -> T) -> Option<T> {
-        self.state.lock().lanes.get_mut(actor).map(|(lane, _)| act(lane))
+    fn with_actor<T>(
+        &self,
+        actor: &ActorId,
+        act: impl FnOnce(&mut ActorLookups) -> T,
+    ) -> Option<T> {
+        self.state.lock().actors.get_mut(actor).map(|(lookups, _)| act(lookups))
     }
 
-    fn open_lane(self: &Arc<Self>, actor: &ActorId, rng: fastrand::Rng) -> (Lane, Arc<Notify>) {
-        let (mut lane, changed) = (Lane::new(Backoff::retries(rng)), Arc::new(Notify::new()));
+    /// Spawns the task for an actor's lookups, and returns the entry that the task works on.
+    fn start_actor_task(
+        self: &Arc<Self>,
+        actor: &ActorId,
+        rng: fastrand::Rng,
+    ) -> (ActorLookups, Arc<Notify>) {
+        let (mut lookups, changed) = (ActorLookups::new(rng), Arc::new(Notify::new()));
         if let Some((until, obstacle)) = self.put_off.until(actor) {
-            lane.put_off(until, obstacle);
+            lookups.put_off(until, obstacle);
         }
-        (self.outside.spawn)(Box::pin(self.clone().run_lane(actor.clone(), changed.clone())));
-        (lane, changed)
+        (self.deps.spawn)(Box::pin(self.clone().run_actor_task(actor.clone(), changed.clone())));
+        (lookups, changed)
     }
 
-    /// Ends when the lane has no caller and no call.
-    async fn run_lane(self: Arc<Self>, actor: ActorId, changed: Arc<Notify>) {
-        let (mut calls, mut place) = (FuturesUnordered::new(), None);
+    /// Sends the actor's lookups as they become due. Ends when the actor has no caller and no call.
+    async fn run_actor_task(self: Arc<Self>, actor: ActorId, changed: Arc<Notify>) {
+        let (mut calls, mut permit) = (FuturesUnordered::new(), None);
         loop {
             let review_at = {
                 let mut state = self.state.lock();
-                let Some((lane, _)) = state.lanes.get_mut(&actor) else { return };
-                let next = lane.next_call(self.timeout);
-                let review_at = self.keep_in_queue(&actor, &mut place, next);
-                lane.is_queued = place.as_ref().is_some_and(Place::had_to_queue);
+                let Some((lookups, _)) = state.actors.get_mut(&actor) else { return };
+                let next = lookups.next_call(self.timeout);
+                let review_at = self.keep_in_queue(&actor, &mut permit, next);
+                lookups.is_queued = permit.as_ref().is_some_and(Permit::had_to_queue);
                 if next.is_none() && calls.is_empty() {
-                    state.lanes.remove(&actor);
+                    state.actors.remove(&actor);
                     return;
                 }
                 review_at
@@ -163,8 +187,8 @@ impl Lookups {
             tokio::select! {
                 biased;
                 Some(()) = calls.next() => {}
-                Some(()) = async { place.as_mut()?.until_granted().await; Some(()) } => {
-                    calls.extend(place.take().and_then(|place| self.send(&actor, place)));
+                Some(()) = async { permit.as_mut()?.until_granted().await; Some(()) } => {
+                    calls.extend(permit.take().and_then(|permit| self.send(&actor, permit)));
                 }
                 () = changed.notified() => {}
                 Some(()) = async { sleep_until(review_at?).await; Some(()) } => {}
@@ -172,38 +196,42 @@ impl Lookups {
         }
     }
 
-    /// Puts the lane in the queue or takes it out, and returns when that next has to be decided.
+    /// Puts the actor's next call in the pool's queue or takes it out, and returns when that next
+    /// has to be decided.
     fn keep_in_queue(
         &self,
         actor: &ActorId,
-        place: &mut Option<Place>,
-        next: Option<(Instant, Demand)>,
+        permit: &mut Option<Permit>,
+        next: Option<(Instant, LookupDemand)>,
     ) -> Option<Instant> {
         let now = Instant::now();
         let Some((_, demand)) = next.filter(|(due, _)| *due <= now) else {
-            *place = None;
+            *permit = None;
             return next.map(|(due, _)| due);
         };
-        if place.as_ref().is_none_or(|place| demand.turn < place.turn()) {
-            *place = None;
-            *place = Some(self.pool.enter(self.spaces.share(actor), demand.turn, demand.since));
+        if permit.as_ref().is_none_or(|permit| demand.priority < permit.priority()) {
+            *permit = None;
+            *permit =
+                Some(self.pool.enter(self.spaces.share(actor), demand.priority, demand.since));
         }
         if demand.until.is_some_and(|until| until <= now) {
-            if let Some(place) = place.take_if(|place| place.had_to_queue()) {
-                place.run_out_of_time();
+            if let Some(permit) = permit.take_if(|permit| permit.had_to_queue()) {
+                permit.run_out_of_time();
             }
             return None;
         }
         demand.until
     }
 
-    fn send(&self, actor: &ActorId, place: Place) -> Option<impl Future<Output = ()>> {
-        let (call, trace) = self.on_lane(actor, Lane::send)??;
-        Some(Box::pin(self.make_call(actor.clone(), call, trace, place)))
+    fn send(&self, actor: &ActorId, permit: Permit) -> Option<impl Future<Output = ()>> {
+        let (call, trace) = self.with_actor(actor, ActorLookups::send)??;
+        Some(Box::pin(self.make_call(actor.clone(), call, trace, permit)))
     }
 
-    async fn make_call(&self, actor: ActorId, call: Call, trace: Trace, mut place: Place) {
-        let Surroundings { backend, observer, .. } = &self.outside;
+    /// Makes one call to the backend, and keeps the call's place in the pool until the call is
+    /// over.
+    async fn make_call(&self, actor: ActorId, call: LookupCall, trace: Trace, mut permit: Permit) {
+        let Dependencies { backend, observer, .. } = &self.deps;
         observer.record(Event::LookupSent);
         let span = info_span!(parent: None, "lookup", %actor);
         let trace = observer.enter(&trace, &span);
@@ -217,31 +245,30 @@ impl Lookups {
             Ok(result) => result,
             Err(_) => {
                 let limit = self.timeout;
-                let failure = Failure::unavailable(format!(
-                    "no answer within the lookup timeout ({limit:?})"
-                ));
+                let cause = format!("no answer within the lookup timeout ({limit:?})");
+                let failure = Failure::unavailable(cause);
                 log(&failure);
-                self.on_lane(&actor, |lane| lane.on_overdue(call, (&failure).into()));
-                place.mark_overdue();
+                self.with_actor(&actor, |lookups| lookups.on_overdue(call, (&failure).into()));
+                permit.mark_overdue();
                 timeout(limit * (TIMEOUTS_KEPT - 1), answer).await.unwrap_or(Err(failure))
             }
         };
         match result.inspect_err(log) {
             Err(failure) if failure.retry() != Retry::Never => {
                 self.on_failure(&actor, call, &failure);
-                sleep(COOLING).await;
+                sleep(FAILURE_PENALTY).await;
             }
-            result => self.on_answer(&actor, call, &place, result),
+            result => self.on_answer(&actor, call, &permit, result),
         }
     }
 
-    fn on_failure(&self, actor: &ActorId, call: Call, failure: &Failure) {
+    fn on_failure(&self, actor: &ActorId, call: LookupCall, failure: &Failure) {
         let mut state = self.state.lock();
-        let Some((lane, changed)) = state.lanes.get_mut(actor) else { return };
-        lane.on_failure(call, failure.into());
+        let Some((lookups, changed)) = state.actors.get_mut(actor) else { return };
+        lookups.on_failure(call, failure.into());
         if let Retry::After(time) = failure.retry() {
             let time = time.min(LONGEST_PAUSE);
-            lane.put_off(Instant::now() + time, failure.into());
+            lookups.put_off(Instant::now() + time, failure.into());
             self.put_off.note(actor, time, failure.into());
         }
         changed.notify_one();
@@ -250,8 +277,8 @@ impl Lookups {
     fn on_answer(
         &self,
         actor: &ActorId,
-        call: Call,
-        place: &Place,
+        call: LookupCall,
+        permit: &Permit,
         answer: Result<Option<Route>, Failure>,
     ) {
         let mut state = self.state.lock();
@@ -264,27 +291,27 @@ impl Lookups {
             Err(_) => {}
         }
         self.pool.put_unknown_last(!state.names.are_new_ones_mostly_real());
-        if let Some(limit) = state.limit.on_answer(call.sent, place.had_to_queue(), answer.is_err())
-        {
+        let new_limit = state.limit.on_answer(call.sent, permit.had_to_queue(), answer.is_err());
+        if let Some(limit) = new_limit {
             self.pool.set_limit(limit);
         }
-        if state.lanes.get_mut(actor).is_some_and(|(lane, _)| lane.on_answer(call, answer)) {
+        if state.actors.get_mut(actor).is_some_and(|(lookups, _)| lookups.on_answer(call, answer)) {
             warn!(%actor, "lookups outlast the route's promise; using it uncached");
         }
     }
 }
 
-/// Takes a caller out of its lane.
-struct Caller<'a> {
-    lookups: &'a Lookups,
+/// A guard that removes a caller from its actor's lookups when it is dropped.
+struct CallerGuard<'a> {
+    gate: &'a LookupGate,
     actor: &'a ActorId,
     number: u64,
 }
 
-impl Drop for Caller<'_> {
+impl Drop for CallerGuard<'_> {
     fn drop(&mut self) {
-        if let Some((lane, changed)) = self.lookups.state.lock().lanes.get_mut(self.actor)
-            && lane.leave(self.number)
+        if let Some((lookups, changed)) = self.gate.state.lock().actors.get_mut(self.actor)
+            && lookups.leave(self.number)
         {
             changed.notify_one();
         }

@@ -1,20 +1,27 @@
-//! What stands between requests and a backend: limits that are shared fairly between spaces, and
-//! for lookups a limit that follows what the backend gets done.
+//! The limits that stand between requests and a backend, so that Rouse never makes an overload
+//! worse. docs/overload.md describes them for operators.
+//!
+//! `share` divides each limit fairly between spaces. `pool` is a limit on calls under way, with a
+//! `queue` for each share, and it serves lookups, resumes, suspends and probes alike. Each backend
+//! also has a gate for its lookups (`gates`, `lookups`), which shares calls between requests
+//! (`actor_lookups`) and has a `limit` that follows the backend's latency.
 
-mod lane;
+mod actor_lookups;
+mod gates;
+mod known_names;
 mod limit;
 mod lookups;
-mod names;
 mod pool;
 mod queue;
 mod share;
 
 pub(crate) use self::{
-    lookups::{Lookup, Lookups},
+    gates::Gates,
+    lookups::{LookupGate, LookupResult},
     share::Quota,
 };
 pub use self::{
-    pool::{Place, Pool, Usage},
-    queue::Turn,
+    pool::{Permit, Pool, PoolUsage},
+    queue::Priority,
     share::{Share, Spaces},
 };

@@ -1,4 +1,8 @@
-//! Who shares a limit, and how much of it each may take.
+//! Decides who shares a limit, and how much of it each may take, so that one tenant cannot starve
+//! another. A tenant is a space.
+//!
+//! [`Spaces`] maps an actor to its [`Share`]. `pool` and [`Quota`] both divide their limits by the
+//! rule in `may_take`.
 
 use std::{collections::HashMap, num::NonZeroUsize};
 
@@ -7,22 +11,25 @@ use parking_lot::Mutex;
 use rouse_proto::ActorId;
 
 const REMEMBERED_SPACES: NonZeroUsize = NonZeroUsize::new(32_768).unwrap();
+/// The id of the one share that all unconfirmed spaces have between them.
 const UNCONFIRMED: u64 = 0;
 
-/// A tenant's standing at every limit.
+/// The identity under which a tenant's calls and waiters count at every limit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Share {
     pub(super) id: u64,
-    /// Another space exists, so room is kept for it even while it is quiet: a call cannot be
-    /// taken back.
+    /// Whether another space exists. Part of each limit is then kept for the other space even while
+    /// it is quiet, because a call cannot be taken back.
     pub(super) has_rivals: bool,
 }
 
-/// Any client can invent a space. So one gets a share of its own only once the backend has
-/// confirmed an actor in it, and all the others have one share between them.
-pub struct Spaces(Mutex<Confirmed>);
+/// The spaces that have a share of their own.
+///
+/// Any client can invent a space. So a space gets its own share only once the backend has confirmed
+/// an actor in it, and all other spaces have one share between them.
+pub struct Spaces(Mutex<ConfirmedSpaces>);
 
-struct Confirmed {
+struct ConfirmedSpaces {
     ids: LruCache<Box<str>, u64>,
     last_id: u64,
 }
@@ -30,19 +37,22 @@ struct Confirmed {
 impl Default for Spaces {
     fn default() -> Self {
         let ids = LruCache::sparse(REMEMBERED_SPACES);
-        Self(Mutex::new(Confirmed { ids, last_id: UNCONFIRMED }))
+        Self(Mutex::new(ConfirmedSpaces { ids, last_id: UNCONFIRMED }))
     }
 }
 
 impl Spaces {
+    /// Gives the actor's space a share of its own. Call this once the backend has shown that the
+    /// actor exists.
     pub fn confirm(&self, actor: &ActorId) {
-        let (Confirmed { ids, last_id }, space) = (&mut *self.0.lock(), space_of(actor));
+        let (ConfirmedSpaces { ids, last_id }, space) = (&mut *self.0.lock(), space_of(actor));
         if ids.get(space).is_none() {
             *last_id += 1;
             ids.put(space.into(), *last_id);
         }
     }
 
+    /// Returns the share that the actor's calls and waiters count against.
     pub fn share(&self, actor: &ActorId) -> Share {
         let ids = &self.0.lock().ids;
         let id = ids.peek(space_of(actor)).copied();
@@ -54,14 +64,16 @@ fn space_of(actor: &ActorId) -> &str {
     actor.space().unwrap_or_default()
 }
 
-/// Whether a share that has `own` places may take one of `free`. Beside others it may have about
-/// three times what it leaves free: so one greedy share gets three quarters of a limit, and the
-/// next three quarters of the rest.
+/// Returns whether a share that has `own` places may take one of the `free` ones.
+///
+/// A share that is alone may take them all. Beside others it may have about three times what it
+/// leaves free, so one greedy share gets three quarters of a limit, and the next gets three
+/// quarters of the rest.
 pub(super) fn may_take(own: usize, free: usize, is_alone: bool) -> bool {
     free > 0 && (is_alone || own == 0 || own < 3 * (free - 1))
 }
 
-/// A limit with no queue.
+/// A limit that is divided between shares like a pool's, but that refuses at once and has no queue.
 pub struct Quota {
     limit: usize,
     total: usize,
@@ -69,21 +81,27 @@ pub struct Quota {
 }
 
 impl Quota {
+    /// Returns a quota of `limit` places, with none taken.
     pub fn new(limit: usize) -> Self {
         Self { limit, total: 0, taken: HashMap::new() }
     }
 
+    /// Takes one place for the share, or returns `false` if the share may have no more.
     pub fn take(&mut self, share: Share) -> bool {
         let own = self.taken_by(share);
         let is_alone = !share.has_rivals && own == self.total;
-        let granted = may_take(own, self.limit - self.total, is_alone);
-        if granted {
-            self.total += 1;
-            self.taken.insert(share.id, own + 1);
-        }
-        granted
+        may_take(own, self.limit.saturating_sub(self.total), is_alone)
+            && self.take_regardless(share)
     }
 
+    /// Takes one place even past the limit, and so always returns `true`.
+    pub fn take_regardless(&mut self, share: Share) -> bool {
+        self.total += 1;
+        *self.taken.entry(share.id).or_default() += 1;
+        true
+    }
+
+    /// Frees one place, which this share must have taken.
     pub fn give_back(&mut self, share: Share) {
         self.total -= 1;
         match self.taken_by(share) - 1 {
@@ -92,12 +110,13 @@ impl Quota {
         };
     }
 
+    /// Returns how many places all shares have taken together.
     pub fn total(&self) -> usize {
         self.total
     }
 
-    /// The part of the total that a share answers for: all of it, unless it has taken less than
-    /// the average.
+    /// Returns the number of places by which a share's polling is slowed. That is the total, or
+    /// proportionally less for a share that has taken less than the average.
     pub fn crowding(&self, share: Share) -> usize {
         (self.taken_by(share) * self.taken.len()).min(self.total)
     }

@@ -1,17 +1,20 @@
-//! One bid for a lease, and all that keeps it once it is granted.
+//! Acquires a lease, and keeps it in the background for as long as it is held. Flights
+//! (`flight::holder`) and drains (`sleep::drain`) each use a [`LeaseGuard`], which calls the
+//! `LeaseStore`.
 
 use std::{
     convert::Infallible,
-    future::pending,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
     },
-    time::Duration,
 };
 
 use futures_util::{StreamExt, stream::FuturesUnordered};
-use rouse_proto::Reason;
+use rouse_proto::{
+    Reason,
+    timing::{self, ms},
+};
 use tokio::{
     sync::{Notify, watch},
     time::{Instant, sleep, sleep_until},
@@ -20,48 +23,57 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use tracing::warn;
 
 use super::store::{
-    Channel, Claim, LeaseStore, Notice, StoreResult, Subscription, Version, renewal_period,
+    Channel, LeaseClaim, LeaseStore, LeaseVersion, Notice, StoreResult, Subscription,
+    renewal_period,
 };
-use crate::surroundings::Spawn;
+use crate::spawn::Spawn;
 
-/// Well within the grace that followers give an absent holder.
-const PRESENCE_RETRY: Duration = Duration::from_millis(25);
-/// Renewals do not wait for each other's replies, or a slow store would let the lease run out.
+/// This many renewals may be under way at once. They do not wait for each other's replies, because
+/// a slow store would then let the lease run out.
 const MOST_RENEWALS_UNDER_WAY: usize = 16;
 
-/// Make it before asking for the lease, and release it even if the asking failed: the lease may
-/// have been granted unheard. One that is only dropped leaves a lease with no presence, which the
-/// next follower passes.
+/// One try at acquiring a lease, which also renews the lease once it is granted.
+///
+/// Call [`Self::release`] even if [`Self::acquire`] failed, because the store may have granted the
+/// lease without its reply arriving. A guard that is only dropped leaves a lease with no presence,
+/// which the next follower takes over.
 pub struct LeaseGuard {
-    keeper: Arc<Keeper>,
+    keeper: Arc<LeaseKeeper>,
     spawn: Spawn,
+    /// Dropping this stops the keeper's task. It is `None` until the store is asked for the lease.
     stop_keeping: Option<DropGuard>,
 }
 
-struct Keeper {
+/// The state of the background task that renews a lease and keeps up its holder's presence.
+struct LeaseKeeper {
     store: Arc<dyn LeaseStore>,
-    claim: Claim,
-    /// Passed on to followers.
+    claim: LeaseClaim,
+    /// The holder's current obstacle, which renewals pass on to followers.
     obstacle: watch::Receiver<Reason>,
-    /// From the grant until the release. Only then is a lease that has vanished taken back.
+    /// This is `true` from the grant until the release. Only then is a lease that has vanished
+    /// taken back.
     is_held: AtomicBool,
+    /// The signal for a renewal at once, after the presence has been restored.
     is_present_again: Notify,
 }
 
 impl LeaseGuard {
+    /// Returns a guard that has not asked for the lease yet. Followers are told of each change to
+    /// `obstacle` while the lease is held.
     pub fn new(
         store: Arc<dyn LeaseStore>,
         spawn: Spawn,
-        claim: Claim,
+        claim: LeaseClaim,
         obstacle: watch::Receiver<Reason>,
     ) -> Self {
         let (is_held, is_present_again) = Default::default();
-        let keeper = Arc::new(Keeper { store, claim, obstacle, is_held, is_present_again });
+        let keeper = Arc::new(LeaseKeeper { store, claim, obstacle, is_held, is_present_again });
         Self { keeper, spawn, stop_keeping: None }
     }
 
     /// Takes the lease if it is free, or is still at version `replacing` with its holder absent.
-    pub async fn acquire(&mut self, replacing: Option<&Version>) -> StoreResult<bool> {
+    /// Returns whether the lease was granted.
+    pub async fn acquire(&mut self, replacing: Option<&LeaseVersion>) -> StoreResult<bool> {
         let presence = self.keeper.show_presence().await?;
         let (keeper, stop) = (self.keeper.clone(), CancellationToken::new());
         self.stop_keeping = Some(stop.clone().drop_guard());
@@ -78,15 +90,19 @@ impl LeaseGuard {
         Ok(acquired)
     }
 
+    /// Returns the random name under which this guard owns the lease.
     pub fn owner(&self) -> &str {
         &self.keeper.claim.owner
     }
 
-    /// A fencing token above all earlier ones and above `floor`. `None` if the lease is lost.
+    /// Returns a fencing token above all earlier ones and above `floor`, or `None` if the lease is
+    /// lost.
     pub async fn mint_token(&self, floor: u64) -> StoreResult<Option<u64>> {
         self.keeper.store.begin_attempt(&self.keeper.claim, floor).await
     }
 
+    /// Frees the lease and sends `notice` to its followers. Returns `false` if this guard did not
+    /// own the lease.
     pub async fn release(self, notice: Notice) -> StoreResult<bool> {
         if self.stop_keeping.is_none() {
             return Ok(false);
@@ -96,39 +112,37 @@ impl LeaseGuard {
     }
 }
 
-impl Keeper {
+impl LeaseKeeper {
     async fn show_presence(&self) -> StoreResult<Subscription> {
-        let Claim { actor, owner, .. } = &self.claim;
+        let LeaseClaim { actor, owner, .. } = &self.claim;
         self.store.subscribe(actor, Channel::Presence(owner.clone())).await
     }
 
+    /// Subscribes to the presence channel again whenever the store drops the subscription.
     async fn keep_present(&self, mut presence: Subscription) -> Infallible {
         loop {
             while presence.next().await.is_some() {}
             presence = loop {
                 match self.show_presence().await {
                     Ok(presence) => break presence,
-                    Err(_) => sleep(PRESENCE_RETRY).await,
+                    Err(_) => sleep(ms(timing::PRESENCE_RETRY)).await,
                 }
             };
             self.is_present_again.notify_one();
         }
     }
 
+    /// Renews the lease at each period, and at once when the obstacle changes or the presence
+    /// returns.
     async fn keep_renewed(&self) -> Infallible {
         let (mut obstacle, mut renewals) = (self.obstacle.clone(), FuturesUnordered::new());
         let mut next_renewal = Instant::now() + renewal_period(self.claim.ttl);
         loop {
-            let obstacle_changed = async {
-                if obstacle.changed().await.is_err() {
-                    pending().await
-                }
-            };
             tokio::select! {
                 biased;
                 Some(()) = renewals.next() => continue,
                 () = self.is_present_again.notified() => {}
-                () = obstacle_changed => {}
+                Ok(()) = obstacle.changed() => {}
                 () = sleep_until(next_renewal) => {}
             }
             next_renewal = Instant::now() + renewal_period(self.claim.ttl);
@@ -138,7 +152,8 @@ impl Keeper {
         }
     }
 
-    /// A lost lease stops no call: the next attempt finds that out for itself.
+    /// Renews the lease once, and takes it back if it has vanished. Losing the lease stops no call,
+    /// and the next attempt finds the loss out for itself.
     async fn renew(&self, obstacle: Reason) {
         let actor = &self.claim.actor;
         let was_held = self.is_held.load(Ordering::Relaxed);
@@ -165,8 +180,8 @@ mod tests {
         testing::{actor, ms},
     };
 
-    fn claim(owner: &str) -> Claim {
-        Claim::new(actor("a"), owner, ms(2000), &mut fastrand::Rng::new())
+    fn claim(owner: &str) -> LeaseClaim {
+        LeaseClaim::new(actor("a"), owner, ms(2000), &mut fastrand::Rng::new())
     }
 
     async fn hold(store: &Arc<MemoryStore>) -> (LeaseGuard, watch::Sender<Reason>) {

@@ -1,4 +1,5 @@
-//! Leases for a single replica. It keeps the same rules as the Valkey store's `lease.lua`.
+//! The lease store for a single replica, which the server uses when it has no Valkey, and which the
+//! simulation uses too. It keeps the same rules as the Valkey store's `lease.lua`.
 
 use std::{
     collections::BTreeMap,
@@ -12,31 +13,33 @@ use rouse_proto::{ActorId, Reason};
 use tokio::{sync::mpsc, time::Instant};
 
 use super::store::{
-    Channel, Claim, Cursor, Lease, LeaseStore, NOTICE_BACKLOG, Notice, Purpose, StoreResult,
-    Subscription, Version,
+    Channel, Cursor, Lease, LeaseClaim, LeaseStore, LeaseVersion, NOTICE_BACKLOG, Notice, Purpose,
+    StoreResult, Subscription,
 };
 
 const SCAN_BATCH: usize = 100;
 
+/// A [`LeaseStore`] in this process's memory. Its operations never fail.
 pub struct MemoryStore {
-    state: Arc<Mutex<State>>,
+    state: Arc<Mutex<LeaseTable>>,
     started: Instant,
     started_unix: Duration,
 }
 
 #[derive(Default)]
-struct State {
-    leases: BTreeMap<ActorId, Record>,
+struct LeaseTable {
+    leases: BTreeMap<ActorId, StoredLease>,
     subscribers: BTreeMap<(ActorId, u64), (Channel, mpsc::Sender<Notice>)>,
-    /// Numbers subscriptions, leases and lease versions.
+    /// The counter that numbers subscriptions, leases and lease versions.
     serial: u64,
     last_token: u64,
 }
 
-struct Record {
+struct StoredLease {
     owner: String,
     node: String,
     purpose: Purpose,
+    /// The lease's position in a scan.
     number: u64,
     version: u64,
     token: u64,
@@ -44,7 +47,8 @@ struct Record {
     obstacle: Reason,
     acquired: Instant,
     expires: Instant,
-    /// Only a presence that was there can go missing.
+    /// Whether the holder was present when it last extended the lease. Only then can it count as
+    /// absent.
     had_presence: bool,
 }
 
@@ -55,36 +59,40 @@ impl Default for MemoryStore {
 }
 
 impl MemoryStore {
-    /// `unix_time` sets the clock that tokens come from.
+    /// Returns an empty store whose clock starts at `unix_time`. Fencing tokens and the times in
+    /// records come from that clock.
     pub fn starting_at(unix_time: Duration) -> Self {
         Self { state: Arc::default(), started: Instant::now(), started_unix: unix_time }
     }
 
-    /// Drops a lease and tells nobody, as a Valkey that is full may.
+    /// Drops a lease and tells nobody, as a Valkey that is full may do. Tests use this to inject
+    /// that fault.
     pub fn evict(&self, actor: &ActorId) {
         self.state.lock().leases.remove(actor);
     }
 
-    /// The state, with this actor's lease gone if it has expired.
-    fn state(&self, actor: &ActorId) -> MutexGuard<'_, State> {
+    /// Locks the table, after removing this actor's lease if it has expired.
+    fn state(&self, actor: &ActorId) -> MutexGuard<'_, LeaseTable> {
         let mut state = self.state.lock();
-        if state.leases.get(actor).is_some_and(|record| record.expires <= Instant::now()) {
+        if state.leases.get(actor).is_some_and(|lease| lease.expires <= Instant::now()) {
             state.leases.remove(actor);
         }
         state
     }
 
-    /// Who has the lease, and whether anybody follows it.
-    pub(crate) fn party(&self, actor: &ActorId) -> (Option<String>, bool) {
+    /// Returns the owner of the actor's lease, and whether anybody is subscribed to its notices.
+    pub(crate) fn owner_and_followers(&self, actor: &ActorId) -> (Option<String>, bool) {
         let state = self.state(actor);
         let has_followers = state.subscribers(actor).any(|(c, _)| *c == Channel::Notices);
-        (state.leases.get(actor).map(|record| record.owner.clone()), has_followers)
+        (state.leases.get(actor).map(|lease| lease.owner.clone()), has_followers)
     }
 
+    /// Returns how long this store has existed, which is how long it has lost no data for.
     pub(crate) fn age(&self) -> Duration {
         self.started.elapsed()
     }
 
+    /// Returns the store's time in Unix milliseconds.
     pub(crate) fn clock_millis(&self) -> u64 {
         self.clock_micros() / 1000
     }
@@ -94,7 +102,7 @@ impl MemoryStore {
     }
 }
 
-impl State {
+impl LeaseTable {
     fn next_serial(&mut self) -> u64 {
         self.serial += 1;
         self.serial
@@ -112,13 +120,13 @@ impl State {
             .any(|(channel, _)| matches!(channel, Channel::Presence(o) if o == owner))
     }
 
-    fn is_absent(&self, actor: &ActorId, record: &Record) -> bool {
-        record.had_presence && !self.is_present(actor, &record.owner)
+    fn is_absent(&self, actor: &ActorId, lease: &StoredLease) -> bool {
+        lease.had_presence && !self.is_present(actor, &lease.owner)
     }
 
-    fn is_abandoned(&self, actor: &ActorId, version: &Version) -> bool {
-        let record = self.leases.get(actor);
-        record.is_some_and(|record| record.version() == *version && self.is_absent(actor, record))
+    fn is_abandoned(&self, actor: &ActorId, version: &LeaseVersion) -> bool {
+        let lease = self.leases.get(actor);
+        lease.is_some_and(|lease| lease.version() == *version && self.is_absent(actor, lease))
     }
 
     fn publish(&self, actor: &ActorId, notice: Notice) {
@@ -128,23 +136,24 @@ impl State {
     }
 
     /// Extends the lease, if the claim owns it.
-    fn touch(&mut self, claim: &Claim) -> Option<&mut Record> {
+    fn extend(&mut self, claim: &LeaseClaim) -> Option<&mut StoredLease> {
         let (version, present) = (self.next_serial(), self.is_present(&claim.actor, &claim.owner));
-        let record = self.leases.get_mut(&claim.actor).filter(|r| r.owner == claim.owner)?;
-        record.version = version;
-        record.had_presence = present;
-        record.expires = Instant::now() + claim.ttl;
-        Some(record)
+        let lease = self.leases.get_mut(&claim.actor).filter(|r| r.owner == claim.owner)?;
+        lease.version = version;
+        lease.had_presence = present;
+        lease.expires = Instant::now() + claim.ttl;
+        Some(lease)
     }
 }
 
-impl Record {
-    fn version(&self) -> Version {
-        Version(self.version.to_be_bytes().to_vec())
+impl StoredLease {
+    fn version(&self) -> LeaseVersion {
+        LeaseVersion(self.version.to_be_bytes().to_vec())
     }
 }
 
-struct Unsubscribe(Weak<Mutex<State>>, (ActorId, u64));
+/// A guard that removes a subscription when it is dropped.
+struct Unsubscribe(Weak<Mutex<LeaseTable>>, (ActorId, u64));
 
 impl Drop for Unsubscribe {
     fn drop(&mut self) {
@@ -164,11 +173,15 @@ impl LeaseStore for MemoryStore {
         Ok(Subscription::new(notices, Unsubscribe(Arc::downgrade(&self.state), key)))
     }
 
-    async fn acquire(&self, claim: &Claim, replacing: Option<&Version>) -> StoreResult<bool> {
+    async fn acquire(
+        &self,
+        claim: &LeaseClaim,
+        replacing: Option<&LeaseVersion>,
+    ) -> StoreResult<bool> {
         let mut state = self.state(&claim.actor);
         let abandoned = replacing.is_some_and(|version| state.is_abandoned(&claim.actor, version));
         if abandoned || !state.leases.contains_key(&claim.actor) {
-            let record = Record {
+            let lease = StoredLease {
                 owner: claim.owner.clone(),
                 node: claim.node.clone(),
                 purpose: claim.purpose,
@@ -181,33 +194,33 @@ impl LeaseStore for MemoryStore {
                 expires: Instant::now(),
                 had_presence: false,
             };
-            state.leases.insert(claim.actor.clone(), record);
+            state.leases.insert(claim.actor.clone(), lease);
         }
-        Ok(state.touch(claim).is_some())
+        Ok(state.extend(claim).is_some())
     }
 
-    async fn renew(&self, claim: &Claim, obstacle: Reason) -> StoreResult<bool> {
+    async fn renew(&self, claim: &LeaseClaim, obstacle: Reason) -> StoreResult<bool> {
         let mut state = self.state(&claim.actor);
-        let Some(record) = state.touch(claim) else { return Ok(false) };
-        if std::mem::replace(&mut record.obstacle, obstacle) != obstacle {
+        let Some(lease) = state.extend(claim) else { return Ok(false) };
+        if std::mem::replace(&mut lease.obstacle, obstacle) != obstacle {
             state.publish(&claim.actor, Notice::Reason(obstacle));
         }
         Ok(true)
     }
 
-    async fn begin_attempt(&self, claim: &Claim, floor: u64) -> StoreResult<Option<u64>> {
+    async fn begin_attempt(&self, claim: &LeaseClaim, floor: u64) -> StoreResult<Option<u64>> {
         let mut state = self.state(&claim.actor);
         let least = self.clock_micros().max(floor.max(state.last_token) + 1);
-        let Some(record) = state.touch(claim) else { return Ok(None) };
-        record.attempts += 1;
-        record.token = least;
+        let Some(lease) = state.extend(claim) else { return Ok(None) };
+        lease.attempts += 1;
+        lease.token = least;
         state.last_token = least;
         Ok(Some(least))
     }
 
-    async fn release(&self, claim: &Claim, notice: Notice) -> StoreResult<bool> {
+    async fn release(&self, claim: &LeaseClaim, notice: Notice) -> StoreResult<bool> {
         let mut state = self.state(&claim.actor);
-        let owned = state.touch(claim).is_some();
+        let owned = state.extend(claim).is_some();
         if owned {
             state.leases.remove(&claim.actor);
             state.publish(&claim.actor, notice);
@@ -215,7 +228,7 @@ impl LeaseStore for MemoryStore {
         Ok(owned)
     }
 
-    async fn reclaim(&self, actor: &ActorId, version: &Version) -> StoreResult<bool> {
+    async fn reclaim(&self, actor: &ActorId, version: &LeaseVersion) -> StoreResult<bool> {
         let mut state = self.state(actor);
         let abandoned = state.is_abandoned(actor, version);
         if abandoned {
@@ -227,16 +240,16 @@ impl LeaseStore for MemoryStore {
 
     async fn read(&self, actor: &ActorId) -> StoreResult<Option<Lease>> {
         let state = self.state(actor);
-        Ok(state.leases.get(actor).map(|record| Lease {
-            node: record.node.clone(),
-            purpose: record.purpose,
-            token: record.token,
-            attempts: record.attempts,
-            obstacle: record.obstacle,
-            age: record.acquired.elapsed(),
-            time_left: record.expires.saturating_duration_since(Instant::now()),
-            holder_absent: state.is_absent(actor, record),
-            version: record.version(),
+        Ok(state.leases.get(actor).map(|lease| Lease {
+            node: lease.node.clone(),
+            purpose: lease.purpose,
+            token: lease.token,
+            attempts: lease.attempts,
+            obstacle: lease.obstacle,
+            age: lease.acquired.elapsed(),
+            time_left: lease.expires.saturating_duration_since(Instant::now()),
+            holder_absent: state.is_absent(actor, lease),
+            version: lease.version(),
         }))
     }
 

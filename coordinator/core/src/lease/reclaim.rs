@@ -1,19 +1,22 @@
-//! A starting replica frees the leases of dead holders, which nobody may be waiting to take over.
+//! Frees the leases of dead holders. The server runs this once as it starts, because a lease that
+//! no request is waiting for has no follower to take it over.
 
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
+use rouse_proto::timing::{self, ms};
 use tokio::time::sleep;
 use tracing::{info, warn};
 
-use super::store::{ABSENCE_GRACE, Cursor, LeaseStore, StoreResult, read_batch};
+use super::store::{Cursor, LeaseStore, StoreResult, read_batch};
 use crate::observer::{Event, Observer, Takeover};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
-/// Suspects that share one grace period.
+/// About this many leases with absent holders share one grace period.
 const BATCH: usize = 500;
 
-/// Returns after one whole pass, however long the store takes to come up.
+/// Frees every lease whose holder stays absent for the grace period. Returns after one whole scan,
+/// however long the store takes to come up.
 pub async fn reclaim_dead_leases(store: &dyn LeaseStore, observer: &dyn Observer) {
     let mut cursor = Cursor::default();
     loop {
@@ -40,7 +43,7 @@ async fn reclaim_batch(
         suspects.extend(leases.into_iter().filter(|(_, lease)| lease.holder_absent));
     }
     if !suspects.is_empty() {
-        sleep(ABSENCE_GRACE).await;
+        sleep(ms(timing::ABSENCE_GRACE)).await;
     }
     try_join_all(suspects.iter().map(|(actor, lease)| async move {
         if store.reclaim(actor, &lease.version).await? {

@@ -1,11 +1,12 @@
+{{- $coordinator := .Values.coordinator }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: rouse-coordinator
 spec:
   replicas: {{ .Values.coordinator.replicas }}
-  {{- include "rouse.replicated" "rouse-coordinator" | nindent 2 }}
-      {{- include "rouse.pod" . | nindent 6 }}
+  {{- include "rouse.replicated" (list "rouse-coordinator" $coordinator) | nindent 2 }}
+      {{- include "rouse.pod" (list .Values $coordinator) | nindent 6 }}
       automountServiceAccountToken: {{ not .Values.backend }}
       {{- if not .Values.backend }}
       serviceAccountName: rouse-coordinator
@@ -25,8 +26,20 @@ spec:
         - --admin-listen=0.0.0.0:7401
         - --drain-timeout=25s
         - --log-format=json
+        - --dual-stack
+        {{- with .Values.backend | empty | ternary .Values.namespaceSelector "" }}
+        - {{ print "--namespace-selector=" . | quote }}
+        {{- end }}
+        {{- with include "rouse.interceptPorts" . }}
+        - --intercept-ports={{ . }}
+        - --intercept-via={{ $.Release.Namespace }}/rouse-intercept
+        {{- end }}
         {{- if or .Values.domain (not .Values.backend) (hasPrefix "kubernetes://" .Values.backend) }}
         - --allow-hosts={space}.{{ .Values.domain | default "localhost" }}
+        {{- end }}
+        {{- if not (or .Values.backend (include "rouse.hasOwnGateway" .)) }}
+        {{- /* A mesh may keep the coordinators away from the pods, and the filter's own probes do this job. */}}
+        - --ready-check=none
         {{- end }}
         {{- range .Values.allowHosts }}
         - {{ print "--allow-hosts=" . | quote }}
@@ -34,23 +47,21 @@ spec:
         {{- range .Values.coordinator.args }}
         - {{ quote . }}
         {{- end }}
+        {{- $env := list }}
         {{- with .Values.valkey.urlSecret }}
-        env:
-        - name: ROUSE_VALKEY
-          valueFrom:
-            secretKeyRef: { name: {{ quote . }}, key: url }
+        {{- $env = list (dict "name" "ROUSE_VALKEY" "valueFrom" (dict "secretKeyRef" (dict "name" . "key" "url"))) }}
         {{- end }}
         {{- if include "rouse.hasOwnValkey" . }}
-        env:
-        - name: VALKEY_PASSWORD
-          valueFrom:
-            secretKeyRef: { name: rouse-valkey, key: token }
+        {{- $env = list (dict "name" "VALKEY_PASSWORD" "valueFrom" (dict "secretKeyRef" (dict "name" "rouse-valkey" "key" "token"))) }}
         {{- end }}
+        {{ include "rouse.list" (list "env" $env $coordinator.env) }}
+        {{ include "rouse.list" (list "volumeMounts" list $coordinator.volumeMounts) }}
         ports:
         - { name: grpc, containerPort: 7400 }
         - { name: admin, containerPort: 7401 }
         readinessProbe: { httpGet: { path: /readyz, port: admin }, periodSeconds: 2 }
         livenessProbe: { httpGet: { path: /healthz, port: admin } }
+      {{ include "rouse.list" (list "volumes" list $coordinator.volumes) }}
 ---
 # Headless, so that Envoy sees each replica and checks its health itself.
 apiVersion: v1
@@ -61,5 +72,14 @@ spec:
   clusterIP: None
   selector: { app.kubernetes.io/name: rouse-coordinator }
   ports: [{ name: grpc, port: 7400, targetPort: grpc }, { name: admin, port: 7401, targetPort: admin }]
+---
+# This address stays the same, so gateways reach a replica while DNS still lists only old ones.
+apiVersion: v1
+kind: Service
+metadata:
+  name: rouse-coordinator-any
+spec:
+  selector: { app.kubernetes.io/name: rouse-coordinator }
+  ports: [{ name: grpc, port: 7400, targetPort: grpc }]
 ---
 {{ include "rouse.budget" "rouse-coordinator" }}

@@ -1,9 +1,13 @@
 {{- if not .Values.backend }}
 {{- $subjects := list (dict "kind" "ServiceAccount" "name" "rouse-coordinator" "namespace" .Release.Namespace) | toJson }}
+{{- $intercepts := include "rouse.interceptPorts" . }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
   name: rouse-coordinator
+  {{- with .Values.coordinator.serviceAccountAnnotations }}
+  annotations: {{ toJson . }}
+  {{- end }}
 ---
 # Replica counts are kept here, since writing them on a workload takes a right to change its pods.
 apiVersion: rbac.authorization.k8s.io/v1
@@ -12,6 +16,10 @@ metadata:
   name: rouse-notes
 rules:
 - { apiGroups: [""], resources: [configmaps], verbs: [get, create, update, delete] }
+{{- if $intercepts }}
+- { apiGroups: [""], resources: [configmaps], resourceNames: [rouse-intercept-ports], verbs: [list, watch] }
+- { apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch] }
+{{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -19,7 +27,7 @@ metadata:
   name: rouse-notes
 roleRef: { apiGroup: rbac.authorization.k8s.io, kind: Role, name: rouse-notes }
 subjects: {{ $subjects }}
-{{- $kind := ternary "ClusterRole" "Role" .Values.allNamespaces }}
+{{- $kind := ternary "ClusterRole" "Role" (include "rouse.namespaces" . | empty) }}
 {{- $name := print "rouse-actors-" .Release.Namespace }}
 {{- range include "rouse.namespaces" . | splitList "," }}
 {{- $metadata := ternary (dict "name" $name) (dict "name" $name "namespace" .) (empty .) | toJson }}
@@ -32,6 +40,12 @@ rules:
 - { apiGroups: [""], resources: [events], verbs: [create, list] }
 - { apiGroups: [apps], resources: [deployments, statefulsets], verbs: [list, watch] }
 - { apiGroups: [apps], resources: [deployments/scale, statefulsets/scale], verbs: [get, patch] }
+{{- if $.Values.namespaceSelector }}
+- { apiGroups: [""], resources: [namespaces], verbs: [list, watch] }
+{{- end }}
+{{- if $intercepts }}
+- { apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch, create, update, delete] }
+{{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ $kind }}Binding

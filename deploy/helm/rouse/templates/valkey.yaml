@@ -9,9 +9,13 @@ spec:
   strategy: { type: Recreate }
   selector: { matchLabels: { app.kubernetes.io/name: rouse-valkey } }
   template:
-    metadata: { labels: { app.kubernetes.io/name: rouse-valkey } }
+    metadata:
+      labels: {{ merge (dict "app.kubernetes.io/name" "rouse-valkey") (.Values.valkey.podLabels | default dict) | toJson }}
+      {{- with .Values.valkey.podAnnotations }}
+      annotations: {{ toJson . }}
+      {{- end }}
     spec:
-      {{- include "rouse.pod" . | nindent 6 }}
+      {{- include "rouse.pod" (list .Values .Values.valkey) | nindent 6 }}
       automountServiceAccountToken: false
       containers:
       - name: valkey

@@ -3,7 +3,9 @@
 use rouse_proto::{ActorId, v1::Mode};
 
 use crate::{
-    history::{Fault, FaultKind, History, RESUME_TIMEOUT, SUSPEND_TIMEOUT, Span, Stop, Time, Use},
+    history::{
+        Fault, FaultKind, History, RESUME_TIMEOUT, Request, SUSPEND_TIMEOUT, Span, Stop, Time, Use,
+    },
     invariants::{AFTERMATH, Verdict, reaching_back, require},
 };
 
@@ -136,9 +138,19 @@ fn racing_requests_are_served(history: &History) -> Verdict {
         let had_its_chance =
             !history.any_fault(&last_stretch, |_, _| true) && !is_stranded(history, &request.actor);
         let is_served = request.served_by.is_some();
+        let had_its_chance = had_its_chance && !met_an_unseen_start(history, request);
         require(12, is_served || !had_its_chance, "a request had time and failed", request)?;
     }
     Ok(())
+}
+
+/// A limit that docs/meshes.md states: the endpoint of an actor that Rouse did not wake was late.
+fn met_an_unseen_start(history: &History, request: &Request) -> bool {
+    let Some(lag) = history.limits.endpoint_lag else { return false };
+    let lately = reaching_back(&(request.ended..=request.ended), lag);
+    let is_late =
+        |(actor, time): &(ActorId, Time)| *actor == request.actor && lately.contains(time);
+    history.outside_starts.iter().any(is_late)
 }
 
 fn none_is_left_awake(history: &History) -> Verdict {

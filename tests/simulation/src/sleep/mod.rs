@@ -2,6 +2,7 @@
 //! the idle time, so that requests race the suspends.
 
 mod checks;
+mod cluster;
 pub mod interruption;
 mod records;
 mod worker;
@@ -11,8 +12,7 @@ use std::sync::Arc;
 use rouse_proto::ActorId;
 use tokio::time::sleep;
 
-pub use self::checks::check;
-use self::worker::Worker;
+pub use self::{checks::check, worker::Worker};
 use crate::{
     gateway::Gateway,
     history::{FaultKind, History, Limits, Stopping, Story, Time, ms},
@@ -46,6 +46,7 @@ pub async fn play(seed: u64, sabotage: Option<Sabotage>) -> History {
             needs_its_caller,
         },
         has_list: rng.u8(..4) > 0,
+        endpoint_lag: seed.is_multiple_of(5).then(|| [100, 1000, 5000][(seed / 5 % 3) as usize]),
         ..Limits::default()
     };
     let gateway = Gateway::start(World::new(rng.u64(..), limits, sabotage));
@@ -72,13 +73,7 @@ pub async fn play(seed: u64, sabotage: Option<Sabotage>) -> History {
         }
     }
     sleep(ms(BUSY_TIME.saturating_sub(world.now()) + QUIET_TIME)).await;
-    // A review may be under way at any one moment.
-    for _ in 0..100 {
-        if gateway.deployment.finish().leftovers > 0 {
-            sleep(ms(37)).await;
-        }
-    }
-    gateway.deployment.finish()
+    gateway.deployment.finish_when_quiet().await
 }
 
 async fn visit(workers: Arc<[Arc<Worker>]>, actor: ActorId, mut rng: fastrand::Rng) {
@@ -105,7 +100,8 @@ async fn visit(workers: Arc<[Arc<Worker>]>, actor: ActorId, mut rng: fastrand::R
     }
 }
 
-fn ask_for_sleep(deployment: &Deployment, actor: &ActorId) {
+/// Asks for a sleep as `rouse sleep` does, without waiting for it.
+pub fn ask_for_sleep(deployment: &Deployment, actor: &ActorId) {
     let Some(Replica { life, coordinator }) = deployment.pick_replica() else { return };
     let (world, actor) = (deployment.world.clone(), actor.clone());
     let (index, start) = (world.history().asked_sleeps.len(), world.now());

@@ -3,7 +3,7 @@
 use async_trait::async_trait;
 use rouse_core::{
     lease::{Cursor, StoreResult},
-    sleep::{Change, MemoryRecords, Reading, Record, RecordStore},
+    record::{Change, MemoryRecords, Reading, Record, RecordStore},
 };
 use rouse_proto::ActorId;
 
@@ -30,7 +30,7 @@ fn apply(
 ) -> Reading {
     let before = now(records.change(actor, &Change::Read));
     let amend = |amend: &dyn Fn(&mut Record)| {
-        records.edit(actor, |record, _| record.as_mut().map(amend).is_some())
+        records.edit(actor, |record, _, _| record.as_mut().map(amend).is_some())
     };
     if sabotage == Some(Sabotage::RouteToHalfStopped) && matches!(change, Change::Touch { .. }) {
         amend(&|record| record.stopping_since.take_if(|_| !before.is_leased).map_or((), drop));

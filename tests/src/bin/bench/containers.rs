@@ -2,14 +2,17 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
-use bollard::Docker;
 use futures_util::future::join_all;
 use rouse_tests::{
     docker::{Project, SERVE},
     run::Run,
     wait::ms,
 };
-use tokio::time::{Instant, sleep};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::UnixStream,
+    time::{Instant, sleep},
+};
 
 use crate::programs::{print_comparison, time_request, until_answers};
 
@@ -38,10 +41,20 @@ pub async fn measure() {
     measure_cycles(&run, &[1, 2, 3, 4, 5].map(|number| format!("n{number}"))).await;
 }
 
+/// Calls Docker's API directly, since starting the `docker` command would add to the time.
+async fn call_docker(container: &str, action: &str) {
+    let host = std::env::var("DOCKER_HOST").unwrap_or("/var/run/docker.sock".into());
+    let path = host.trim_start_matches("unix://");
+    let mut socket = UnixStream::connect(path).await.expect("Docker");
+    let request = format!("POST /containers/{container}/{action} HTTP/1.1\r\nhost: docker\r\n\r\n");
+    socket.write_all(request.as_bytes()).await.expect("it is sent");
+    let mut status = [0; 12];
+    socket.read_exact(&mut status).await.expect("a response");
+    assert_eq!(&status, b"HTTP/1.1 204");
+}
+
 async fn measure_wakes(project: &Project, run: &Run, title: &str, actor: &str) {
-    let (daemon, own) =
-        (Docker::connect_with_defaults().expect("Docker"), project.container("by-hand"));
-    let daemon = daemon.negotiate_version().await.expect("its version");
+    let own = project.container("by-hand");
     let (is_paused, mut times) = (actor == "paused", Vec::new());
     project.command("start", "by-hand").await;
     let address = format!("{}:80", project.ip("by-hand").await).parse().expect("an address");
@@ -52,12 +65,8 @@ async fn measure_wakes(project: &Project, run: &Run, title: &str, actor: &str) {
         assert!(run.folder.finish(&["sleep", actor]).await.succeeded);
         sleep(ms(200)).await;
         let started = Instant::now();
-        let woken = match is_paused {
-            true => daemon.unpause_container(&own).await,
-            // It gets the same address, as the first to start.
-            false => daemon.start_container(&own, None).await,
-        };
-        woken.expect("it wakes");
+        // It gets the same address, as the first to start.
+        call_docker(&own, if is_paused { "unpause" } else { "start" }).await;
         until_answers(address).await;
         let by_hand = started.elapsed();
         sleep(ms(200)).await;

@@ -5,13 +5,16 @@ mod chart;
 mod cold;
 mod containers;
 mod kubernetes;
+mod kubernetes_calls;
 mod load;
 mod memory;
+mod meshes;
 mod programs;
 mod rig;
 mod sleep;
 mod stubs;
 mod tcp;
+mod tunnels;
 mod variants;
 mod warm;
 
@@ -41,18 +44,25 @@ enum Part {
     Containers,
     /// Bulk transfer through `--tcp`
     Tcp,
+    /// Watched WebSockets and TCP connections, and wakes through them
+    Tunnels,
+    /// Cycles of sleep and wake behind a control plane that is late
+    Meshes,
     /// Workloads on a cluster, which `make bench-kubernetes` provides
     Kubernetes,
+    /// Calls between Services on that cluster
+    KubernetesCalls,
 }
 
 #[derive(Parser)]
 struct Flags {
-    /// [default: all but kubernetes]
+    /// [default: all but the two for Kubernetes]
     parts: Vec<Part>,
     /// How often each warm variant is measured
     #[arg(long, default_value = "7", value_parser = clap::value_parser!(u32).range(1..=20))]
     rounds: u32,
-    /// Only the warm variants whose names have this text; repeatable
+    /// The warm part runs only the variant of this name, or else those whose names have this text;
+    /// repeatable
     #[arg(long)]
     only: Vec<String>,
     /// Draw the warm results in this SVG file
@@ -98,8 +108,17 @@ async fn main() {
     if wants(Part::Tcp) {
         tcp::measure().await;
     }
+    if wants(Part::Tunnels) {
+        tunnels::measure().await;
+    }
+    if wants(Part::Meshes) {
+        meshes::measure().await;
+    }
     if flags.parts.contains(&Part::Kubernetes) {
         kubernetes::measure().await;
+    }
+    if flags.parts.contains(&Part::KubernetesCalls) {
+        kubernetes_calls::measure().await;
     }
     // Last, because it confines this process to some of the cores.
     if wants(Part::Warm) {

@@ -17,7 +17,7 @@ use tokio::task::spawn_blocking;
 use crate::variants::cluster;
 
 const ROUNDS: usize = 15;
-const CHUNK: usize = 1 << 20;
+pub const CHUNK: usize = 1 << 20;
 const CHUNKS: usize = 256;
 
 pub async fn measure() {
@@ -51,7 +51,8 @@ fn print_table(server: &TcpListener, ways: [SocketAddr; 2]) {
             let rates = ways.map(|way| {
                 let client = TcpStream::connect(way).expect("a connection");
                 let actor = server.accept().expect("it is passed on").0;
-                if is_upload { transfer(client, actor) } else { transfer(actor, client) }
+                let (from, to) = if is_upload { (client, actor) } else { (actor, client) };
+                transfer(&from, &to, &vec![1; CHUNK])
             });
             plain.add(rates[0]);
             rouse.add(rates[1]);
@@ -66,11 +67,11 @@ fn print_table(server: &TcpListener, ways: [SocketAddr; 2]) {
     }
 }
 
-/// In MB a second.
-fn transfer(mut from: TcpStream, mut to: TcpStream) -> f64 {
-    let (sent, mut received, started) = (vec![1; CHUNK], vec![0; CHUNK], Instant::now());
+/// Sends a chunk many times over, and returns the rate in MB a second.
+pub fn transfer(mut from: &TcpStream, mut to: &TcpStream, chunk: &[u8]) -> f64 {
+    let (mut received, started) = (vec![0; CHUNK], Instant::now());
     thread::scope(|scope| {
-        scope.spawn(|| (0..CHUNKS).for_each(|_| from.write_all(&sent).expect("it is sent")));
+        scope.spawn(|| (0..CHUNKS).for_each(|_| from.write_all(chunk).expect("it is sent")));
         (0..CHUNKS).for_each(|_| to.read_exact(&mut received).expect("it arrives"));
     });
     (CHUNK * CHUNKS) as f64 / 1e6 / started.elapsed().as_secs_f64()

@@ -3,7 +3,8 @@
 use std::{fs, net::SocketAddr, path::Path};
 
 use rouse_tests::{
-    envoy::{Bootstrap, connection_manager, endpoint},
+    envoy::{Bootstrap, connection_manager, edit_filter, endpoint, first_listener},
+    mesh::{MeshPlan, Shape},
     process::in_repository,
 };
 use serde_json::{Value, json};
@@ -17,6 +18,8 @@ pub enum Design {
     LeastRouter,
     ExtProc,
     Rouse,
+    /// The filter as the chart loads it into a gateway that does its own routing.
+    Mesh(Shape),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -33,6 +36,8 @@ pub struct Variant {
     pub is_native: bool,
     /// Its coordinator has `--idle`.
     pub has_sleep: bool,
+    /// Its gateway has `--watch-tunnels`.
+    pub watches_tunnels: bool,
     pub naming: Naming,
     pub space: &'static str,
     pub actors: u32,
@@ -44,27 +49,41 @@ const WASM: Variant = Variant {
     design: Design::Rouse,
     is_native: false,
     has_sleep: true,
+    watches_tunnels: false,
     naming: Naming::Host,
     space: "cached",
     actors: 1,
     body_bytes: 0,
 };
 const NATIVE: Variant = Variant { name: "Native, cached", is_native: true, ..WASM };
+const ISTIO: Variant =
+    Variant { name: "Wasm in Istio's shape, awake", design: Design::Mesh(Shape::Istio), ..WASM };
+const ENVOY_GATEWAY: Variant = Variant {
+    name: "Wasm in Envoy Gateway's shape, awake",
+    design: Design::Mesh(Shape::EnvoyGateway),
+    ..WASM
+};
 pub const PLAIN: Variant = Variant { name: "Plain Envoy", design: Design::Plain, ..WASM };
 
 pub const ALL: &[Variant] = &[
     PLAIN,
     NATIVE,
+    Variant { name: "Native, cached, watching tunnels", watches_tunnels: true, ..NATIVE },
     Variant { name: "Native, cached, 1 kB POST", body_bytes: 1000, ..NATIVE },
     Variant { name: "Native, cached, 10,000 actors", actors: 10_000, ..NATIVE },
     Variant { name: "Native, uncached", space: "uncached", ..NATIVE },
     WASM,
+    Variant { name: "Wasm, cached, watching tunnels", watches_tunnels: true, ..WASM },
     Variant { name: "Wasm, cached, sleep off", has_sleep: false, ..WASM },
     Variant { name: "Wasm, cached, named by path", naming: Naming::Path, ..WASM },
     Variant { name: "Wasm, cached, with a named port", naming: Naming::Port, ..WASM },
     Variant { name: "Wasm, cached, 1 kB POST", body_bytes: 1000, ..WASM },
     Variant { name: "Wasm, cached, 10,000 actors", actors: 10_000, ..WASM },
     Variant { name: "Wasm, uncached", space: "uncached", ..WASM },
+    ISTIO,
+    Variant { name: "Wasm in Istio's shape, no actor", space: "unknown", ..ISTIO },
+    ENVOY_GATEWAY,
+    Variant { name: "Wasm in Envoy Gateway's shape, no actor", space: "unknown", ..ENVOY_GATEWAY },
     Variant { name: "Plain Envoy, 10,000 upstreams", actors: 10_000, ..PLAIN },
     Variant { name: "A Wasm filter that does nothing", design: Design::EmptyFilter, ..WASM },
     Variant {
@@ -83,7 +102,11 @@ impl Variant {
             Naming::Path => Some("--path-pattern=/s/{space}/{name}"),
             Naming::Port => Some("--host-pattern={port}.{name}.{space}.localhost"),
         };
-        naming.into_iter().chain(self.is_native.then_some("--filter=native")).collect()
+        let host = self.is_native.then_some("--filter=native");
+        [naming, host, self.watches_tunnels.then_some("--watch-tunnels")]
+            .into_iter()
+            .flatten()
+            .collect()
     }
 
     pub fn target(&self) -> String {
@@ -94,13 +117,17 @@ impl Variant {
         }
     }
 
-    pub fn shape(
+    pub async fn shape(
         &self,
         generated: Bootstrap,
         actor: SocketAddr,
         ext_proc: SocketAddr,
     ) -> Bootstrap {
         let least_router = generated.path("least_router.wasm");
+        let mesh_keys = match self.design {
+            Design::Mesh(shape) => MeshPlan::from_chart(shape, actor).await.keys,
+            _ => Value::Null,
+        };
         generated.edit(|config| {
             if self.design != Design::Rouse {
                 let top = config.as_object_mut().expect("a bootstrap");
@@ -108,6 +135,14 @@ impl Variant {
             }
             match self.design {
                 Design::Rouse => keep_idle_connections(config),
+                Design::Mesh(shape) => {
+                    self.route_statically(config, actor);
+                    self.route_as_mesh(config, shape, actor);
+                    edit_filter(first_listener(config), |keys| {
+                        *keys = mesh_keys;
+                        keys["coordinator"]["cluster"] = "rouse".into();
+                    });
+                }
                 Design::LeastRouter => {
                     fs::write(&least_router, assemble_least_router(actor)).expect("it is written");
                     set_module(config, &least_router);
@@ -126,6 +161,18 @@ impl Variant {
                 }
             }
         })
+    }
+
+    /// Names the static route's cluster and gives it metadata, as a control plane would. A route to
+    /// no actor has no annotation.
+    fn route_as_mesh(&self, config: &mut Value, shape: Shape, actor: SocketAddr) {
+        let (service, annotation) =
+            (format!("{}/n0", self.space), (self.space != "unknown").then_some("n0"));
+        let clusters = config["static_resources"]["clusters"].as_array_mut().expect("clusters");
+        clusters.push(cluster(&shape.cluster(&service), actor, 1));
+        let hosts =
+            &mut connection_manager(first_listener(config))["route_config"]["virtual_hosts"];
+        hosts[0]["routes"][0] = shape.route(&service, annotation);
     }
 
     fn route_statically(&self, config: &mut Value, actor: SocketAddr) {

@@ -82,17 +82,23 @@ impl Arena {
     async fn enter(&self, variant: Variant) -> Contender {
         let rig = self.rig_for(&variant);
         let bootstrap = bootstrap_for(&rig.replicas, &variant.flags()).await;
-        let bootstrap = variant.shape(bootstrap, rig.actor.port.address, self.ext_proc.1.address);
+        let bootstrap =
+            variant.shape(bootstrap, rig.actor.port.address, self.ext_proc.1.address).await;
         run_on(&self.envoy_core);
         let envoy = bootstrap.start().await;
         run_on(&self.other_cores);
         let Variant { actors, body_bytes, .. } = variant;
         let load =
             Load { address: envoy.address, target: variant.target().leak(), actors, body_bytes };
-        let mut wrk = load.saturate();
-        sleep(ms(if actors > 1 { 8000 } else { 1000 })).await;
-        wrk.freeze();
-        Contender { variant, envoy, load, wrk }
+        let mut contender = Contender { variant, envoy, wrk: load.saturate(), load };
+        // An actor's first request makes its record, and may resume it. The rounds begin once every
+        // actor has had a second one.
+        sleep(ms(1000)).await;
+        while contender.usage().await.0 < 2 * actors as u64 {
+            sleep(ms(1000)).await;
+        }
+        contender.wrk.freeze();
+        contender
     }
 
     async fn compare(&self, variant: Variant, rounds: u32) -> Figures {
@@ -147,7 +153,9 @@ pub async fn measure(rounds: u32, only: &[String]) -> Vec<(&'static str, Samples
     );
     println!("|---|---|---|---|---|---|");
     for variant @ Variant { name, .. } in variants::ALL {
-        if !only.is_empty() && !only.iter().any(|text| name.contains(text)) {
+        let is_whole_name = |text: &str| variants::ALL.iter().any(|one| one.name == text);
+        let selects = |text: &String| name == text || (!is_whole_name(text) && name.contains(text));
+        if !only.is_empty() && !only.iter().any(selects) {
             continue;
         }
         let Figures { share, envoy_cpu, server_cpu, p50, p99 } =

@@ -2,6 +2,7 @@
 
 mod costs;
 mod overload;
+mod programs;
 mod soak;
 
 use std::{process::ExitCode, time::Duration};
@@ -19,6 +20,8 @@ enum Part {
     Soak,
     /// The same, while the platform suspends and moves its actors unasked
     Moves,
+    /// `rouse run` under load, while its coordinator, keepers and programs fail and its file changes
+    Programs,
 }
 
 #[derive(Parser)]
@@ -54,6 +57,9 @@ async fn main() -> ExitCode {
         if wants(part) {
             problems += soak::run(sleeper, flags.duration, &mut rng).await;
         }
+    }
+    if wants(Part::Programs) {
+        problems += programs::run(flags.duration, &mut rng).await;
     }
     if problems == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
