@@ -134,9 +134,11 @@ simulate:
 chaos: tools build
 	$(TEST_TOOL) chaos -- $(ARGS)
 
+# With AGAINST=COMMIT, that commit is built too, and the two are compared.
 bench: tools build tool-wrk tool-helm tool-example-programs
+	$(if $(AGAINST),@scripts/build-release $(AGAINST) .tools/release-$(AGAINST))
 	$(BIN)/wasm-cargo build --locked --profile wasm --package rouse-empty-filter
-	scripts/test-in-docker benchmark $(TEST_TOOL) bench -- $(ARGS)
+	scripts/test-in-docker benchmark $(TEST_TOOL) bench -- $(if $(AGAINST),--against .tools/release-$(AGAINST)) $(ARGS)
 
 bench-kubernetes: tools build tool-kubectl tool-helm tool-example-programs tool-nginx tool-psql
 	cargo build --locked --profile harness --package rouse-tests --bin bench

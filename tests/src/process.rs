@@ -21,6 +21,16 @@ pub fn in_repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("the workspace").join(path)
 }
 
+tokio::task_local! {
+    /// A folder with another build's binary and module, which stands in for `dist` within its scope.
+    pub static OTHER_BUILD: PathBuf;
+}
+
+fn built(variable: &str, name: &str) -> PathBuf {
+    let other = OTHER_BUILD.try_with(|folder| folder.join(name));
+    other.unwrap_or_else(|_| required(variable, &format!("dist/{name}")))
+}
+
 /// `variable` overrides the path.
 fn required(variable: &str, path: &str) -> PathBuf {
     env::var_os(variable).map(PathBuf::from).unwrap_or_else(|| {
@@ -36,7 +46,7 @@ pub fn tool(name: &str) -> Command {
 }
 
 pub fn rouse(subcommand: &str) -> Command {
-    let mut command = Command::new(required("ROUSE_BIN", "dist/rouse"));
+    let mut command = Command::new(built("ROUSE_BIN", "rouse"));
     command.arg(subcommand);
     command
 }
@@ -49,7 +59,7 @@ pub fn rouse_with_descriptors(count: u32, subcommand: &str) -> Command {
 }
 
 pub fn filter_module() -> PathBuf {
-    required("FILTER_WASM", "dist/rouse_filter.wasm")
+    built("FILTER_WASM", "rouse_filter.wasm")
 }
 
 /// For this process and its children: each held HTTP/1 request takes a descriptor at both ends.

@@ -23,9 +23,12 @@ impl Samples {
         self.quantile(0.5)
     }
 
-    /// Like `12.5 (11.0 to 14.2)`.
+    /// Like `12.5 (11.0 to 14.2)`. A lone sample has no range.
     pub fn median_and_range(&self, decimals: usize) -> String {
         let [least, median, most] = [0.0, 0.5, 1.0].map(|share| self.quantile(share));
+        if self.0.len() == 1 {
+            return format!("{median:.decimals$}");
+        }
         format!("{median:.decimals$} ({least:.decimals$} to {most:.decimals$})")
     }
 }

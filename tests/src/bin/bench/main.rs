@@ -3,7 +3,9 @@
 mod addresses;
 mod chart;
 mod cold;
+mod compare;
 mod containers;
+mod floor;
 mod kubernetes;
 mod kubernetes_calls;
 mod load;
@@ -13,6 +15,7 @@ mod programs;
 mod rig;
 mod sleep;
 mod stubs;
+mod swaps;
 mod tcp;
 mod tunnels;
 mod variants;
@@ -22,12 +25,16 @@ use std::{net::SocketAddr, path::PathBuf};
 
 use clap::{Parser, ValueEnum};
 
+use self::compare::Build;
+
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Part {
     /// Requests to running actors
     Warm,
-    /// The time to release a waiter, and wakes per second
+    /// Wakes per second, and what each costs
     Cold,
+    /// The time to release a waiter, on the holder and on a follower
+    Waiters,
     /// Memory for held requests
     Held,
     /// Memory for a million names
@@ -38,7 +45,13 @@ enum Part {
     Addresses,
     /// When actors sleep, and what awake ones cost
     Sleep,
-    /// `rouse run` and its programs
+    /// The time that Rouse adds to a program's start
+    Starts,
+    /// Swaps under `max_awake`
+    Swaps,
+    /// Many programs that fall idle together
+    Crowds,
+    /// What `rouse run` costs at rest, and with a large file
     Programs,
     /// Docker containers
     Containers,
@@ -58,6 +71,10 @@ enum Part {
 struct Flags {
     /// [default: all but the two for Kubernetes]
     parts: Vec<Part>,
+    /// A folder with another build's `rouse` and its filter's modules. The parts warm, cold, waiters,
+    /// addresses, starts, swaps and crowds then run both builds, and print ratios
+    #[arg(long, value_name = "FOLDER", value_parser = folder_of_build)]
+    against: Option<PathBuf>,
     /// How often each warm variant is measured
     #[arg(long, default_value = "7", value_parser = clap::value_parser!(u32).range(1..=20))]
     rounds: u32,
@@ -71,18 +88,36 @@ struct Flags {
     /// Be the ext_proc server, which has a process of its own as the coordinator has
     #[arg(long, hide = true)]
     ext_proc: Option<SocketAddr>,
+    /// Be a program that serves on this port
+    #[arg(long, hide = true)]
+    program: Option<u16>,
+}
+
+fn folder_of_build(text: &str) -> Result<PathBuf, String> {
+    let folder = std::path::absolute(text).map_err(|error| error.to_string())?;
+    let missing =
+        ["rouse", "rouse_filter.wasm"].into_iter().find(|name| !folder.join(name).is_file());
+    missing.map_or(Ok(folder), |name| Err(format!("it has no `{name}`")))
 }
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
     let flags = Flags::parse();
+    if let Some(port) = flags.program {
+        return stubs::program(port).expect("the port is free");
+    }
     if let Some(address) = flags.ext_proc {
         let _server = stubs::ext_proc(address);
         return std::future::pending().await;
     }
     let wants = |part| flags.parts.is_empty() || flags.parts.contains(&part);
+    let other = flags.against.clone().map(|folder| Build(Some(folder)));
+    let builds: Vec<_> = [Build(None)].into_iter().chain(other).collect();
     if wants(Part::Cold) {
-        cold::measure().await;
+        cold::measure_many(&builds).await;
+    }
+    if wants(Part::Waiters) {
+        cold::measure_single(&builds).await;
     }
     if wants(Part::Held) {
         memory::measure_held().await;
@@ -94,10 +129,19 @@ async fn main() {
         memory::measure_uploads().await;
     }
     if wants(Part::Addresses) {
-        addresses::measure().await;
+        addresses::measure(&builds).await;
     }
     if wants(Part::Sleep) {
         sleep::measure().await;
+    }
+    if wants(Part::Starts) {
+        programs::measure_starts(&builds).await;
+    }
+    if wants(Part::Swaps) {
+        swaps::measure(&builds).await;
+    }
+    if wants(Part::Crowds) {
+        swaps::measure_crowds(&builds).await;
     }
     if wants(Part::Programs) {
         programs::measure().await;
@@ -122,7 +166,7 @@ async fn main() {
     }
     // Last, because it confines this process to some of the cores.
     if wants(Part::Warm) {
-        let shares = warm::measure(flags.rounds, &flags.only).await;
+        let shares = warm::measure(&builds, flags.rounds, &flags.only).await;
         if let Some(path) = flags.chart {
             std::fs::write(path, chart::draw(&shares)).expect("--chart can be written");
         }

@@ -13,15 +13,35 @@ use rouse_tests::{
 };
 use tokio::time::{Instant, sleep};
 
+use crate::compare::{Build, Figure, print_head, start_each};
+
 const ROUNDS: usize = 21;
 const SERVER: &str = "exec python3 -m http.server $PORT --bind 127.0.0.1";
+
+/// Returns the command of a server that starts in about a millisecond, so that its own time hides
+/// nothing of Rouse's.
+pub fn quick_server() -> String {
+    format!("exec {} --program $PORT", std::env::current_exe().expect("a path").display())
+}
+
+pub async fn measure_starts(builds: &[Build]) {
+    print_head("The time that Rouse adds to a first response (ms)", builds);
+    measure_start(builds, "A server that starts in a millisecond", &quick_server(), 5 * ROUNDS)
+        .await;
+    measure_start(builds, "Python's server", SERVER, 2 * ROUNDS).await;
+    measure_start(
+        builds,
+        "The first, after 2 s",
+        &format!("sleep 2; {}", quick_server()),
+        ROUNDS / 2,
+    )
+    .await;
+}
 
 pub async fn measure() {
     println!(
         "\n| Until the first response (ms) | By hand | Through Rouse | Added |\n|---|---|---|---|"
     );
-    measure_start("A server that starts at once", SERVER).await;
-    measure_start("One that takes 2 s more", &format!("sleep 2; {SERVER}")).await;
     measure_pause().await;
     measure_run().await;
     measure_files().await;
@@ -49,7 +69,7 @@ pub fn print_comparison(name: &str, times: &[(Duration, Duration)]) {
     );
 }
 
-fn by_hand(command: &str, folder: &Folder) -> (Process, Port) {
+pub fn by_hand(command: &str, folder: &Folder) -> (Process, Port) {
     let (mut shell, port) = (Command::new("/bin/sh"), Port::free());
     shell.args(["-c", command]).env("PATH", program_path()).env("PORT", port.number().to_string());
     shell.current_dir(folder.path(""));
@@ -62,16 +82,24 @@ pub async fn time_request(run: &Run, actor: &str) -> Duration {
     reply.took
 }
 
-async fn measure_start(name: &str, command: &str) {
-    let run = Run::start(&format!("actors: {{ '{{name}}': {{ command: '{command}' }} }}")).await;
-    let mut times = Vec::new();
-    for round in 0..ROUNDS {
+async fn measure_start(builds: &[Build], name: &str, command: &str, rounds: usize) {
+    let file = format!("actors: {{ '{{name}}': {{ command: '{command}', max_awake: {rounds} }} }}");
+    let runs = start_each(builds, async || Run::start(&file).await).await;
+    let mut added = Figure::new(name, 1, builds);
+    for round in 0..rounds {
+        // Each start gets a quiet machine, with nothing left over from the last.
+        sleep(ms(50)).await;
         let started = Instant::now();
-        let (_process, port) = by_hand(command, &run.folder);
+        let (_process, port) = by_hand(command, &runs[0].folder);
         until_answers(port.address).await;
-        times.push((started.elapsed(), time_request(&run, &format!("n{round}")).await));
+        let by_hand = started.elapsed();
+        for (run, added) in runs.iter().zip(&mut added.builds) {
+            sleep(ms(50)).await;
+            let through = time_request(run, &format!("n{round}")).await;
+            added.add((through.as_secs_f64() - by_hand.as_secs_f64()) * 1000.0);
+        }
     }
-    print_comparison(name, &times);
+    added.print();
 }
 
 async fn measure_pause() {

@@ -1,7 +1,5 @@
 //! Coordinators and Valkey in front of the stubs.
 
-use std::time::Duration;
-
 use futures_util::{StreamExt, stream};
 use rouse_tests::{
     client::{Http2, connect_http2},
@@ -12,6 +10,9 @@ use rouse_tests::{
 };
 
 use crate::stubs::{Actor, Backend};
+
+/// A gateway that visits many actors keeps this many requests under way.
+pub const UNDER_WAY: usize = 64;
 
 pub struct Rig {
     pub replicas: Vec<Replica>,
@@ -38,10 +39,6 @@ impl Rig {
         let envoy = envoy_for(&self.replicas[..1], &["--hold=60s"]).await;
         Gateway { http2: connect_http2(envoy.address).await, envoy }
     }
-
-    pub fn coordinator_cpu(&self) -> Duration {
-        self.replicas[0].process.cpu_time()
-    }
 }
 
 pub struct Gateway {
@@ -54,12 +51,12 @@ impl Gateway {
         self.envoy.get(actor).path("/once").over(&self.http2).send().await.status
     }
 
-    /// Keeps 64 requests under way.
+    /// Sends one request to each actor, and checks its status.
     pub async fn visit(&self, actors: impl Iterator<Item = String>) {
         let visit = async |actor: String| {
             let expected = if actor.starts_with("unknown/") { 404 } else { 200 };
             assert_eq!(self.status_of(&actor).await, expected, "{actor}");
         };
-        stream::iter(actors).for_each_concurrent(64, visit).await;
+        stream::iter(actors).for_each_concurrent(UNDER_WAY, visit).await;
     }
 }

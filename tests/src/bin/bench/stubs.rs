@@ -169,3 +169,23 @@ pub fn ext_proc(address: SocketAddr) -> Server {
         Response::builder().header("content-type", "application/grpc").body(body).ok()
     })
 }
+
+/// Serves as an actor's program until it is ended. A response to `/large` never ends.
+pub fn program(port: u16) -> std::io::Result<()> {
+    use std::io::{Read, Write};
+
+    for tcp in std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, port))?.incoming() {
+        let (mut tcp, mut head) = (tcp?, [0; 2048]);
+        if tcp.read(&mut head).unwrap_or(0) == 0 {
+            continue;
+        }
+        let is_endless = head.starts_with(b"GET /large ");
+        let length = if is_endless { "" } else { "content-length: 0\r\n" };
+        let _ = tcp
+            .write_all(format!("HTTP/1.1 200 OK\r\nconnection: close\r\n{length}\r\n").as_bytes());
+        if is_endless {
+            std::thread::spawn(move || tcp.read(&mut head));
+        }
+    }
+    Ok(())
+}

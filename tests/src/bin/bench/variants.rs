@@ -72,6 +72,7 @@ pub const ALL: &[Variant] = &[
     Variant { name: "Native, cached, 1 kB POST", body_bytes: 1000, ..NATIVE },
     Variant { name: "Native, cached, 10,000 actors", actors: 10_000, ..NATIVE },
     Variant { name: "Native, uncached", space: "uncached", ..NATIVE },
+    Variant { name: "Native, uncached, 1,000 actors", space: "uncached", actors: 1000, ..NATIVE },
     WASM,
     Variant { name: "Wasm, cached, watching tunnels", watches_tunnels: true, ..WASM },
     Variant { name: "Wasm, cached, sleep off", has_sleep: false, ..WASM },
@@ -92,6 +93,7 @@ pub const ALL: &[Variant] = &[
         ..WASM
     },
     Variant { name: "ext_proc that answers at once", design: Design::ExtProc, ..WASM },
+    Variant { name: "ext_proc, 1,000 upstreams", design: Design::ExtProc, actors: 1000, ..WASM },
 ];
 
 impl Variant {

@@ -3,6 +3,7 @@
 
 use std::{process::Command, time::Duration};
 
+use futures_util::future::join_all;
 use rouse_tests::{
     client::sum_samples, envoy::Envoy, ports::Port, process::Process, samples::Samples,
     stack::bootstrap_for, wait::ms,
@@ -11,6 +12,7 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use tokio::time::sleep;
 
 use crate::{
+    compare::{Build, start_each},
     load::{CONNECTIONS, FIXED_RATE, Load},
     rig::Rig,
     variants::{self, Design, Variant},
@@ -51,37 +53,53 @@ struct Contender {
     wrk: Process,
 }
 
-struct Arena {
-    rig: Rig,
-    rig_with_sleep: Rig,
+/// The coordinators of one build.
+struct Coordinators {
+    without_sleep: Rig,
+    with_sleep: Rig,
+}
+
+impl Coordinators {
+    async fn start() -> Self {
+        let with_sleep = Rig::start_with(1, &["--idle=1h"]).await;
+        Self { without_sleep: Rig::start(1).await, with_sleep }
+    }
+
+    fn rig_for(&self, variant: &Variant) -> &Rig {
+        if variant.has_sleep { &self.with_sleep } else { &self.without_sleep }
+    }
+}
+
+struct Arena<'a> {
+    builds: &'a [Build],
+    /// The coordinators of each build.
+    coordinators: Vec<Coordinators>,
     ext_proc: (Process, Port),
     envoy_core: CpuSet,
     other_cores: CpuSet,
 }
 
-impl Arena {
-    async fn start() -> Self {
+impl<'a> Arena<'a> {
+    async fn start(builds: &'a [Build]) -> Self {
         let (envoy_core, other_cores) = split_cores();
         run_on(&other_cores);
         let (mut server, port) =
             (Command::new(std::env::current_exe().expect("a path")), Port::free());
         server.arg(format!("--ext-proc={port}"));
         Self {
-            rig: Rig::start(1).await,
-            rig_with_sleep: Rig::start_with(1, &["--idle=1h"]).await,
+            builds,
+            coordinators: start_each(builds, Coordinators::start).await,
             ext_proc: (Process::start(server), port),
             envoy_core,
             other_cores,
         }
     }
 
-    fn rig_for(&self, variant: &Variant) -> &Rig {
-        if variant.has_sleep { &self.rig_with_sleep } else { &self.rig }
-    }
-
-    async fn enter(&self, variant: Variant) -> Contender {
-        let rig = self.rig_for(&variant);
-        let bootstrap = bootstrap_for(&rig.replicas, &variant.flags()).await;
+    /// Starts an Envoy for a variant, with the config and the filter of the build at `side`.
+    async fn enter(&self, variant: Variant, side: usize) -> Contender {
+        let rig = self.coordinators[side].rig_for(&variant);
+        let bootstrap =
+            self.builds[side].runs(bootstrap_for(&rig.replicas, &variant.flags())).await;
         let bootstrap =
             variant.shape(bootstrap, rig.actor.port.address, self.ext_proc.1.address).await;
         run_on(&self.envoy_core);
@@ -101,35 +119,50 @@ impl Arena {
         contender
     }
 
-    async fn compare(&self, variant: Variant, rounds: u32) -> Figures {
+    /// Returns the figures of each build that has the variant. They all run at once, with plain Envoy.
+    async fn compare(&self, variant: Variant, rounds: u32) -> Vec<Figures> {
         let plain = Variant { body_bytes: variant.body_bytes, ..variants::PLAIN };
-        let (mut plain, mut own) = (self.enter(plain).await, self.enter(variant).await);
-        let server = match variant.design {
-            Design::ExtProc => &self.ext_proc.0,
-            _ => &self.rig_for(&variant).replicas[0].process,
-        };
-        let mut figures = Figures::default();
+        let (mut all, mut servers) = (vec![self.enter(plain, 0).await], Vec::new());
+        let is_compared =
+            variant.design == Design::Rouse && !variant.watches_tunnels && variant.actors == 1;
+        for side in 0..if is_compared { self.builds.len() } else { 1 } {
+            all.push(self.enter(variant, side).await);
+            servers.push(match variant.design {
+                Design::ExtProc => &self.ext_proc.0,
+                _ => &self.coordinators[side].rig_for(&variant).replicas[0].process,
+            });
+        }
+        let mut figures: Vec<_> = servers.iter().map(|_| Figures::default()).collect();
         for _ in 0..rounds {
-            let (before, server_before) =
-                ([plain.usage().await, own.usage().await], server.cpu_time());
-            [&mut plain, &mut own].into_iter().for_each(|one| one.wrk.thaw());
-            sleep(ROUND).await;
-            [&mut plain, &mut own].into_iter().for_each(|one| one.wrk.freeze());
-            sleep(ms(20)).await;
-            let after = [plain.usage().await, own.usage().await];
-            let micros_each = |cpu: Duration, at: usize| {
-                cpu.as_secs_f64() * 1e6 / (after[at].0 - before[at].0) as f64
-            };
-            let [yardstick, cpu] = [0, 1].map(|at| micros_each(after[at].1 - before[at].1, at));
-            figures.share.add(yardstick / cpu);
-            figures.envoy_cpu.add(cpu);
-            figures.server_cpu.add(micros_each(server.cpu_time().saturating_sub(server_before), 1));
-
-            let latencies = own.load.at_fixed_rate(ms(500)).await;
-            figures.p50.add(latencies.value_at_quantile(0.5) as f64 / 1000.0);
-            figures.p99.add(latencies.value_at_quantile(0.99) as f64 / 1000.0);
+            run_round(&mut all, &servers, &mut figures).await;
         }
         figures
+    }
+}
+
+/// Loads every contender for one round. The first is plain Envoy, and each of the others has a server
+/// and figures.
+async fn run_round(all: &mut [Contender], servers: &[&Process], figures: &mut [Figures]) {
+    let servers_before: Vec<_> = servers.iter().map(|server| server.cpu_time()).collect();
+    let before = join_all(all.iter().map(Contender::usage)).await;
+    all.iter_mut().for_each(|one| one.wrk.thaw());
+    sleep(ROUND).await;
+    all.iter_mut().for_each(|one| one.wrk.freeze());
+    sleep(ms(20)).await;
+    let after = join_all(all.iter().map(Contender::usage)).await;
+    let micros_each =
+        |cpu: Duration, at: usize| cpu.as_secs_f64() * 1e6 / (after[at].0 - before[at].0) as f64;
+    let envoy_cpu = |at: usize| micros_each(after[at].1 - before[at].1, at);
+    for (side, figures) in figures.iter_mut().enumerate() {
+        let server_cpu = servers[side].cpu_time().saturating_sub(servers_before[side]);
+        figures.share.add(envoy_cpu(0) / envoy_cpu(side + 1));
+        figures.envoy_cpu.add(envoy_cpu(side + 1));
+        figures.server_cpu.add(micros_each(server_cpu, side + 1));
+    }
+    for (own, figures) in all[1..].iter().zip(figures) {
+        let latencies = own.load.at_fixed_rate(ms(500)).await;
+        figures.p50.add(latencies.value_at_quantile(0.5) as f64 / 1000.0);
+        figures.p99.add(latencies.value_at_quantile(0.99) as f64 / 1000.0);
     }
 }
 
@@ -143,27 +176,41 @@ impl Contender {
     }
 }
 
-pub async fn measure(rounds: u32, only: &[String]) -> Vec<(&'static str, Samples)> {
-    let (arena, mut shares) = (Arena::start().await, Vec::new());
+pub async fn measure(
+    builds: &[Build],
+    rounds: u32,
+    only: &[String],
+) -> Vec<(&'static str, Samples)> {
+    let (arena, mut shares) = (Arena::start(builds).await, Vec::new());
     println!(
         "\nMedians (and ranges) of {rounds} rounds; {CONNECTIONS} connections; latency at {FIXED_RATE} requests a second.\n"
     );
+    let (head, rule) = match builds.len() {
+        1 => ("", ""),
+        _ => (" The other build's share | Ratio |", "---|---|"),
+    };
     println!(
-        "| Variant | Share of plain | Envoy CPU (µs) | Server CPU (µs) | p50 (ms) | p99 (ms) |"
+        "| Variant | Share of plain | Envoy CPU (µs) | Server CPU (µs) | p50 (ms) | p99 (ms) |{head}"
     );
-    println!("|---|---|---|---|---|---|");
+    println!("|---|---|---|---|---|---|{rule}");
     for variant @ Variant { name, .. } in variants::ALL {
         let is_whole_name = |text: &str| variants::ALL.iter().any(|one| one.name == text);
         let selects = |text: &String| name == text || (!is_whole_name(text) && name.contains(text));
         if !only.is_empty() && !only.iter().any(selects) {
             continue;
         }
-        let Figures { share, envoy_cpu, server_cpu, p50, p99 } =
-            arena.compare(*variant, rounds).await;
+        let mut sides = arena.compare(*variant, rounds).await.into_iter();
+        let Figures { share, envoy_cpu, server_cpu, p50, p99 } = sides.next().expect("this build");
+        let other = sides.next().map(|Figures { share: other, .. }| {
+            format!(" {} | {:.2} |", other.median_and_range(2), share.median() / other.median())
+        });
         let [envoy_cpu, server_cpu, p50, p99] =
             [envoy_cpu, server_cpu, p50, p99].map(|all| all.median());
         let range = share.median_and_range(2);
-        println!("| {name} | {range} | {envoy_cpu:.0} | {server_cpu:.0} | {p50:.2} | {p99:.2} |");
+        println!(
+            "| {name} | {range} | {envoy_cpu:.0} | {server_cpu:.0} | {p50:.2} | {p99:.2} |{}",
+            other.unwrap_or_default()
+        );
         shares.push((*name, share));
     }
     shares
