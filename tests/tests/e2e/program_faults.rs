@@ -6,7 +6,7 @@ use rouse_proto::Reason;
 use rouse_tests::{
     process,
     run::{Folder, Run, kill, process_state, until_ended},
-    wait::until,
+    wait::{until, until_some},
 };
 use rustix::process::{Signal, kill_process};
 
@@ -196,4 +196,48 @@ async fn on_a_full_disk_programs_are_served_and_stopped_and_a_start_names_the_ca
         run.command(&["restart", actor]).await;
     }
     assert_ends_cleanly(run, 2).await;
+}
+
+#[tokio::test]
+async fn a_start_takes_the_spare_keeper_and_needs_none_that_is_dead_frozen_or_deleted() {
+    let mut run = Run::start("actors: { '{name}': { command: 'python3 server.py {name}' } }").await;
+    let next_spare = async |last| {
+        let find = async || {
+            run.folder.pids("state/actors/spare/keeper.pid").pop().filter(|pid| Some(*pid) != last)
+        };
+        until_some("a keeper waits", find).await
+    };
+    run.get("first").send().await.assert_served();
+    let mut spare = next_spare(None).await;
+    for (actor, is_taken) in
+        [("plain", true), ("frozen", true), ("killed", false), ("deleted", false)]
+    {
+        match actor {
+            "frozen" => kill_process(spare, Signal::STOP).unwrap(),
+            "killed" => {
+                kill(spare);
+                until_ended(spare).await;
+            }
+            "deleted" => fs::remove_dir_all(run.folder.path("state/actors/spare")).unwrap(),
+            _ => {}
+        }
+        run.get(actor).send().await.assert_served();
+        assert_eq!(
+            (run.keeper(actor) == Some(spare), run.starts(actor).len()),
+            (is_taken, 1),
+            "{actor}"
+        );
+        if !is_taken {
+            until_ended(spare).await;
+        }
+        spare = next_spare(Some(spare)).await;
+    }
+
+    kill(run.child("coordinator"));
+    until_ended(spare).await;
+    run.get("after").send().await.assert_served();
+    let spare = next_spare(Some(spare)).await;
+    run.process.terminate();
+    assert!(run.process.exit().await.success());
+    until_ended(spare).await;
 }

@@ -39,6 +39,11 @@ pub fn owner_of(
     program: Membership,
     users: [u32; 2],
 ) -> Result<Option<ListenerOwner>, String> {
+    // A program that has just started is among the newest processes, which spares the search.
+    let is_own = |pid| socket.is_held_by(pid).unwrap_or(false) && program.includes(pid);
+    if tree::newest_ids().any(is_own) {
+        return Ok(Some(ListenerOwner::Program));
+    }
     // A search can miss a socket that passes from one process to another, as when a daemon forks.
     match judge(socket, program, users).or_else(|_| judge(socket, program, users)) {
         Ok(owner) => Ok(Some(owner)),

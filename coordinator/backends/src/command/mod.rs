@@ -5,7 +5,8 @@
 //! This file implements `Backend`, and the others do the following:
 //!
 //! - `table` keeps track of all the running programs, and `program` controls one of them.
-//! - `orders` turns an actor's settings into the orders for its keeper.
+//! - `orders` turns an actor's settings into the orders for its keeper, and `waiting_keeper` starts
+//!   one and gives them to it.
 //! - `start` waits for a program to become ready, and `listener` checks who has its port.
 //! - `retirement` ends the programs that a change to the file or a shutdown has no more use for.
 //! - `recovery` deals with a keeper that has died or is frozen, and with a lost state folder.
@@ -19,6 +20,7 @@ mod recovery;
 mod retirement;
 mod start;
 mod table;
+mod waiting_keeper;
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 

@@ -25,6 +25,7 @@ pub fn orders(tag: ProcessTag, port: u16, spec: Option<(&ActorId, &ActorSpec)>) 
         },
     });
     Orders {
+        folder: None,
         invocation: None,
         is_job: spec.is_some_and(|(_, spec)| spec.is_job()),
         may_delegate: spec.is_some_and(|(_, spec)| {

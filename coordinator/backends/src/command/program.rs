@@ -7,7 +7,6 @@ use std::{
     fs, io,
     net::SocketAddr,
     path::{Path, PathBuf},
-    process::Stdio,
     sync::Arc,
     time::Duration,
 };
@@ -19,15 +18,17 @@ use rouse_proto::ActorId;
 use rouse_system::{
     Detached, Port, ProcessTag,
     freezer::Freezer,
-    keeper::{ENDING_FILE, HUGE_PAGES, Membership, Orders, READY_FILE},
+    keeper::{ENDING_FILE, Membership, Orders, READY_FILE},
     sockets::Socket,
     state,
     tree::Process,
 };
 use rustix::process::{Signal, getpid};
 use serde::{Deserialize, Serialize};
-use tokio::{io::AsyncWriteExt, process::Command, sync::watch, time::Instant};
+use tokio::{sync::watch, time::Instant};
 use tracing::{info, warn};
+
+use super::waiting_keeper::WaitingKeeper;
 
 const KEPT_LINES: usize = 30;
 const STATE_FILE: &str = "state.json";
@@ -126,20 +127,17 @@ struct Pause {
 }
 
 impl Program {
-    /// Makes `folder` afresh, and runs `binary` as a keeper that starts the program as `orders`
-    /// say.
+    /// Has a keeper that waits in `folder` start the program as `orders` say.
     pub fn launch(
-        binary: &Path,
+        keeper: WaitingKeeper,
         folder: PathBuf,
         saved: SavedProgram,
         port: Port,
-        orders: &Orders,
+        orders: Orders,
     ) -> io::Result<Self> {
-        let _ = fs::remove_dir_all(&folder);
-        fs::create_dir(&folder)?;
         saved.write(&folder)?;
         let program = Self::new(folder, saved, port, orders.tag);
-        program.start_keeper(binary, orders).map(|()| program)
+        program.hand_to(keeper, orders).map(|()| program)
     }
 
     /// Takes over the program that an earlier coordinator left in `folder`, whether or not its
@@ -185,23 +183,18 @@ impl Program {
         }
     }
 
-    /// Runs `binary` as the program's keeper. Orders with no invocation have it take the program
-    /// over from one that has died.
-    pub fn start_keeper(&self, binary: &Path, orders: &Orders) -> io::Result<()> {
-        let is_taken_over = orders.invocation.is_none();
-        if is_taken_over {
-            state::make_private(&self.folder)?;
-            fs::write(self.folder.join(TAKEN_OVER_FILE), "")?;
-        }
-        let (command, json) = (keeper_command(binary, &self.folder), serde_json::to_vec(orders)?);
-        let (process, stdin) =
-            Detached::spawn(&self.folder.join("keeper"), command, self.line_recorder())?;
-        tokio::spawn(async move { stdin?.write_all(&json).await.ok() });
-        *self.keeper.lock() = KeeperState {
-            process: Some(process),
-            is_taken_over,
-            stop_timeout: orders.stop_timeout,
-        };
+    /// Runs `binary` as a keeper that takes the program over from one that has died. The orders must
+    /// have no invocation.
+    pub fn replace_keeper(&self, binary: &Path, orders: Orders) -> io::Result<()> {
+        state::make_private(&self.folder)?;
+        fs::write(self.folder.join(TAKEN_OVER_FILE), "")?;
+        self.hand_to(WaitingKeeper::start(binary, self.folder.clone())?, orders)
+    }
+
+    fn hand_to(&self, keeper: WaitingKeeper, orders: Orders) -> io::Result<()> {
+        let (is_taken_over, stop_timeout) = (orders.invocation.is_none(), orders.stop_timeout);
+        let process = Some(keeper.give_orders(orders, self.line_recorder())?);
+        *self.keeper.lock() = KeeperState { process, is_taken_over, stop_timeout };
         Ok(())
     }
 
@@ -404,11 +397,4 @@ impl Program {
             kept.push_back(line.to_owned());
         }
     }
-}
-
-/// Returns the command that runs `binary` as a keeper, which then waits for its orders.
-pub fn keeper_command(binary: &Path, folder: &Path) -> Command {
-    let mut command = Command::new(binary);
-    command.arg("keep").arg(folder).env(HUGE_PAGES, "0").stdin(Stdio::piped());
-    command
 }

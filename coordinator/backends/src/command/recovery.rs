@@ -23,8 +23,9 @@ use tracing::warn;
 
 use super::{
     orders::orders,
-    program::{Program, ProgramPhase, keeper_command},
+    program::{Program, ProgramPhase},
     table::Programs,
+    waiting_keeper::keeper_command,
 };
 
 /// The pause between two looks at processes that are being stopped, and after a keeper's start.
@@ -63,7 +64,7 @@ async fn follow_keepers(programs: &Programs, program: &Program) -> String {
             warn!(actor = %program.actor, "its keeper has died, so another takes the program over");
             sleep(PAUSE.saturating_sub(began.elapsed())).await;
         }
-        if let Err(cause) = program.start_keeper(&programs.binary, &programs.orders_for(program)) {
+        if let Err(cause) = program.replace_keeper(&programs.binary, programs.orders_for(program)) {
             warn!(actor = %program.actor, %cause, "cannot start a keeper");
             sleep(PAUSE).await;
         }

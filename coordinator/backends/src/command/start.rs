@@ -68,7 +68,8 @@ impl CommandBackend {
                     Err(ProbeFailure::NotYet(cause)) => Some(cause),
                 };
                 // Unlike a look at its port, a check costs the program something, so it is rarer.
-                let least_pause = if obstacle.is_some() { 10 } else { 0 };
+                let (waited, least_pause) =
+                    if obstacle.is_some() { (waited, 10) } else { (waited / 4, 0) };
                 program.readiness.lock().obstacle = obstacle;
                 Err(NotReady::paced(String::new(), waited, least_pause..=100))
             };

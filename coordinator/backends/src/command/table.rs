@@ -28,6 +28,7 @@ use super::{
     orders::{launch_digest, orders},
     program::{Program, ProgramPhase, SavedProgram},
     recovery,
+    waiting_keeper::WaitingKeeper,
 };
 use crate::{events::EventQueue, invocation::invocation};
 
@@ -36,6 +37,12 @@ use crate::{events::EventQueue, invocation::invocation};
 pub const PROMISE: Duration = Duration::from_secs(5);
 /// The state folder and the keepers are seen to this often.
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
+
+/// The folder of the keeper that waits for the next start. It cannot be taken for an actor's.
+const SPARE_FOLDER: &str = "spare";
+/// The next keeper is started this long after a program has become ready, so that it takes no
+/// processor time from the requests that were waiting.
+const SPARE_DELAY: Duration = Duration::from_millis(20);
 
 /// What becomes of the programs when their coordinator is told to exit.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -59,6 +66,8 @@ pub struct Programs {
     strays: HashMap<ProcessTag, Shared<BoxFuture<'static, ()>>>,
     /// Whether programs may still be launched. A launch holds this lock, so a shutdown misses none.
     is_open: Mutex<bool>,
+    /// The keeper that waits for the next start. There is none before the first start has ended.
+    spare: Mutex<Option<WaitingKeeper>>,
     pub(super) logs: Logs,
     /// The queue that tells the core of programs that have exited or been removed from the file.
     pub(super) events: EventQueue,
@@ -104,6 +113,7 @@ impl Programs {
             at_exit,
             programs: Mutex::default(),
             is_open: Mutex::new(true),
+            spare: Mutex::default(),
             logs: Logs::open(state_folder.join("logs")),
             events: EventQueue::default(),
             lock,
@@ -166,10 +176,27 @@ impl Programs {
         let orders = Orders { invocation, log, ..orders(tag, port.number, Some((actor, spec))) };
         let (recipe, phase) = (launch_digest(actor, spec, command), ProgramPhase::Starting);
         let saved = SavedProgram { actor: actor.clone(), port: port.number, recipe, phase };
+        let folder = self.folder.join(file_name(actor));
+        let spare = self.spare.lock().take().and_then(|spare| spare.move_to(&folder));
+        let keeper =
+            spare.map_or_else(|| WaitingKeeper::start_afresh(&self.binary, folder.clone()), Ok);
         let program =
-            Program::launch(&self.binary, self.folder.join(file_name(actor)), saved, port, &orders);
+            keeper.and_then(|keeper| Program::launch(keeper, folder, saved, port, orders));
         let place = || format!("cannot start its keeper in {}", self.folder.display());
-        Ok(self.keep(program.with_context(place)?))
+        let program = self.keep(program.with_context(place)?);
+        tokio::spawn(self.clone().start_spare_after(program.clone()));
+        Ok(program)
+    }
+
+    /// Starts a keeper for the next program, once this one's start is over. If that fails, the next
+    /// start makes its own.
+    async fn start_spare_after(self: Arc<Self>, program: Arc<Program>) {
+        program.until(|phase| *phase != ProgramPhase::Starting).await;
+        sleep(SPARE_DELAY).await;
+        let (is_open, mut spare) = (self.is_open.lock(), self.spare.lock());
+        if *is_open && spare.is_none() {
+            *spare = WaitingKeeper::start_afresh(&self.binary, self.folder.join(SPARE_FOLDER)).ok();
+        }
     }
 
     /// Returns the orders for a keeper that takes a program over, from the settings as they are now.
@@ -209,6 +236,8 @@ impl Programs {
     /// Stops every program, refuses any further launch, and returns once all have ended.
     pub async fn shut_down(&self) {
         *self.is_open.lock() = false;
+        let spare = self.spare.lock().take();
+        join_all(spare.map(WaitingKeeper::dismiss)).await;
         join_all(self.programs().iter().map(|program| program.end())).await;
         join_all(self.strays.values().cloned()).await;
     }

@@ -101,9 +101,14 @@ impl Detached {
         Ok(Self { pid, end })
     }
 
+    /// Returns whether the process is known to have ended.
+    pub fn has_ended(&self) -> bool {
+        self.end.borrow().is_some()
+    }
+
     /// Sends a signal to the process, unless it is known to have ended.
     pub fn signal(&self, signal: Signal) {
-        if self.end.borrow().is_none() {
+        if !self.has_ended() {
             let _ = kill_process(self.pid, signal);
         }
     }

@@ -2,6 +2,7 @@
 //! The command backend uses it for actors' programs, and `rouse run` for Envoy and the coordinator.
 
 mod account;
+mod census;
 mod detached;
 pub mod freezer;
 mod invocation;

@@ -60,11 +60,15 @@ impl Socket {
     }
 
     /// Returns the processes that have the socket open, of those that Rouse may inspect. The search
-    /// begins with the processes that were started after `first`, and is lazy.
+    /// begins with the processes that were started after `first`, newest first, and is lazy.
     pub fn holders(self, first: Pid) -> impl Iterator<Item = Pid> {
         let (earlier, later): (Vec<_>, Vec<_>) =
             tree::all_ids().partition(|pid| pid.as_raw_pid() <= first.as_raw_pid());
-        later.into_iter().chain(earlier).filter(move |pid| self.is_held_by(*pid).unwrap_or(false))
+        later
+            .into_iter()
+            .rev()
+            .chain(earlier)
+            .filter(move |pid| self.is_held_by(*pid).unwrap_or(false))
     }
 }
 

@@ -10,7 +10,10 @@ use std::{collections::BTreeSet, fs, os::unix::fs::MetadataExt, path::Path};
 use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
 
-use super::tree::{self, Process};
+use super::{
+    census,
+    tree::{self, Process},
+};
 use crate::Digest;
 
 /// The number of a tag's low bits that stand for the actor. The 28 above them stand for the state
@@ -55,9 +58,34 @@ impl ProcessTag {
         values.split_whitespace().next()?.parse().ok().map(Self)
     }
 
+    /// Reads a process's tag with one system call. Unlike a look in `/proc`, that fails for another
+    /// user's process unless Rouse is root.
+    #[cfg(target_os = "linux")]
+    #[allow(unsafe_code, reason = "rustix can read another process's limit only by setting it")]
+    pub(super) fn ask_kernel(pid: Pid) -> Option<Self> {
+        use nix::libc::{RLIMIT_LOCKS, prlimit64, rlimit64};
+
+        let mut limit = rlimit64 { rlim_cur: 0, rlim_max: 0 };
+        // SAFETY: With no new limit, the call changes nothing, and writes only to `limit`.
+        let status =
+            unsafe { prlimit64(pid.as_raw_pid(), RLIMIT_LOCKS, std::ptr::null(), &mut limit) };
+        (status == 0).then_some(Self(limit.rlim_cur))
+    }
+
+    /// Other systems run no programs, so no process has a tag there.
+    #[cfg(not(target_os = "linux"))]
+    pub(super) fn ask_kernel(_: Pid) -> Option<Self> {
+        None
+    }
+
+    /// Returns whether the other tag is that of another actor in the same state folder.
+    pub(super) fn is_sibling_of(self, other: Self) -> bool {
+        self != other && self.0 >> ACTOR_BITS == other.0 >> ACTOR_BITS
+    }
+
     /// Returns the processes that have this tag, and those below them, parents first.
     pub fn processes(self) -> Vec<Process> {
-        tree::trees(|process| Self::of(process.pid) == Some(self))
+        tree::trees(census::candidates(self), |process| Self::of(process.pid) == Some(self))
     }
 
     /// Returns the tags of the actors in a state folder that have a process.

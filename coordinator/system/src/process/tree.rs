@@ -51,16 +51,24 @@ pub fn all_ids() -> impl Iterator<Item = Pid> {
     entries.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?))
 }
 
+/// Returns the last few ids that the kernel has given out, newest first. Some may be threads', or
+/// have ended. This is far quicker than a list of all processes.
+pub fn newest_ids() -> impl Iterator<Item = Pid> {
+    let load = fs::read_to_string("/proc/loadavg").unwrap_or_default();
+    let last: i32 = load.split_whitespace().last().and_then(|id| id.parse().ok()).unwrap_or(0);
+    (1..=last).rev().take(8).filter_map(Pid::from_raw)
+}
+
 /// Returns a process's program and arguments, which are empty if it has ended.
 pub fn command_line(pid: Pid) -> Vec<String> {
     let bytes = fs::read(proc_path(pid, "cmdline")).unwrap_or_default();
     String::from_utf8_lossy(&bytes).split_terminator('\0').map(str::to_owned).collect()
 }
 
-/// Returns the processes that `is_root` accepts, and every process below them, parents first.
-pub fn trees(is_root: impl Fn(&Process) -> bool) -> Vec<Process> {
+/// Returns those of the candidates that `is_root` accepts, and all those below them, parents first.
+pub fn trees(candidates: Vec<Pid>, is_root: impl Fn(&Process) -> bool) -> Vec<Process> {
     let (mut found, others): (Vec<_>, Vec<_>) =
-        all_ids().filter_map(Process::read).partition(is_root);
+        candidates.into_iter().filter_map(Process::read).partition(is_root);
     found.sort_by_key(|process| process.started);
     let mut children = HashMap::<_, Vec<_>>::new();
     others.into_iter().for_each(|one| children.entry(one.parent).or_default().push(one));

@@ -58,6 +58,9 @@ const QUICK_STOP: Duration = Duration::from_millis(100);
 /// so each field that it does not send has a default.
 #[derive(Serialize, Deserialize)]
 pub struct Orders {
+    /// The program's folder, if it is not the one that the keeper was started with. A keeper that is
+    /// started ahead of its program learns of it here.
+    pub folder: Option<PathBuf>,
     /// The program to run, or `None` to take over the one whose keeper has died.
     pub invocation: Option<Invocation>,
     /// Whether the program is a job, which counts as running after it has exited with status 0.
@@ -87,17 +90,8 @@ pub struct Orders {
 
 /// Runs this process as a keeper, and returns when the program and its descendants have ended.
 /// SIGTERM stops them. How the program ended, or why it could not start, is written to
-/// [`EXIT_FILE`] in `folder`.
+/// [`EXIT_FILE`] in its folder. A keeper that gets no orders writes nothing.
 pub fn run(folder: &Path) -> anyhow::Result<()> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let how = runtime.block_on(keep(folder)).unwrap_or_else(|error| format!("{error:#}"));
-    runtime.shutdown_background();
-    // A folder that has been deleted is not made again, since nobody might be left to remove it.
-    let _ = fs::write(folder.join(EXIT_FILE), how);
-    Ok(())
-}
-
-async fn keep(folder: &Path) -> anyhow::Result<String> {
     setsid()?;
     #[cfg(target_os = "linux")]
     {
@@ -105,10 +99,21 @@ async fn keep(folder: &Path) -> anyhow::Result<String> {
         // The keeper's allocator has turned huge pages off, and the program would inherit that.
         let _ = rustix::thread::disable_transparent_huge_pages(false);
     }
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    // Until it has its orders, the keeper has nothing to see to, and any signal may end it.
+    let orders: Orders = serde_json::from_reader(io::stdin().lock()).context("no orders")?;
+    let folder = &orders.folder.clone().unwrap_or(folder.into());
+    let how = runtime.block_on(keep(folder, orders)).unwrap_or_else(|error| format!("{error:#}"));
+    runtime.shutdown_background();
+    // A folder that has been deleted is not made again, since nobody might be left to remove it.
+    let _ = fs::write(folder.join(EXIT_FILE), how);
+    Ok(())
+}
+
+async fn keep(folder: &Path, mut orders: Orders) -> anyhow::Result<String> {
     let mut terminate = signal(SignalKind::terminate())?;
     // The keeper ignores SIGHUP and SIGINT, since a program may signal its whole process group.
     let _ignored = [SignalKind::hangup(), SignalKind::interrupt()].map(signal);
-    let mut orders: Orders = serde_json::from_reader(io::stdin().lock())?;
     orders.tag.mark_this_process();
 
     let mut processes = ProgramProcesses::new(orders.tag, orders.invocation.is_none())?;

@@ -13,6 +13,7 @@ use tokio::{
 
 use crate::{
     ProcessTag,
+    process::census,
     tree::{self, Process},
 };
 
@@ -36,7 +37,9 @@ impl Membership {
     /// Returns the program's processes, parents first.
     pub fn processes(self) -> Vec<Process> {
         if !self.is_taken_over {
-            return tree::trees(|process| process.parent == Some(self.keeper));
+            return tree::trees(census::candidates(self.tag), |process| {
+                process.parent == Some(self.keeper)
+            });
         }
         self.tag.processes().into_iter().filter(|process| process.pid != self.keeper).collect()
     }
