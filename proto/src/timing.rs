@@ -60,7 +60,7 @@ pub const LONGEST_STORE_GAP: Millis = 1500;
 /// No suspend follows a commit that took longer than this.
 pub const SLOWEST_COMMIT: Millis = 1000;
 /// The suspend call follows the commit by this much, so that passive requests on their way can
-/// land.
+/// land. After a recall, the time counts from when the last one may have set out.
 pub const COMMIT_TO_SUSPEND: Millis = 100;
 /// A requested drain gives open requests this long to end, once it has begun to hold new ones.
 pub const FORCED_DRAIN_TIMEOUT: Millis = 10_000;
@@ -84,6 +84,8 @@ pub const RECENT_WAKE: Millis = 120_000;
 // These times govern the recall, in which a lone coordinator asks the workers to release an actor's
 // routes.
 
+/// A coordinator keeps a worker's call to `AwaitRecall` open for this long.
+pub const RECALL_WAIT: Millis = 2000;
 /// A silent worker that last reported an actor in use is waited for this long, unless it has gone.
 pub const SILENT_WORKER_TIMEOUT: Millis = 30_000;
 /// A worker remembers a release for this long, to discard replies that were still on their way.
@@ -92,9 +94,14 @@ pub const RELEASE_REMEMBERED_FOR: Millis = 60_000;
 // These times govern how room is made for an actor under `max_awake`.
 
 /// A start waits this long for an actor to fall idle, before one that is in use is drained for it.
+/// It does not wait in a group with room for only one, where there is nothing to choose.
 pub const WAIT_FOR_IDLE: Millis = 1000;
-/// An actor that has just woken is not put to sleep for room for this long.
-pub const SHORTEST_TURN: Millis = 1000;
+/// An actor that has just woken is not put to sleep for room for as long as its start took, so that
+/// a group does not spend all its time swapping. That turn is at least this long, so that the
+/// requests that woke the actor can reach it.
+pub const SHORTEST_TURN: Millis = 100;
+/// An actor's turn is at most this long, however slow its start was.
+pub const LONGEST_TURN: Millis = 1000;
 /// A wake goes on for this long after a browser has been shown the waiting page.
 pub const BROWSER_RETURNS_WITHIN: Millis = 5000;
 /// A start may be ended for room once no request has asked for it for this long.
@@ -104,6 +111,11 @@ pub const START_ABANDONED_AFTER: Millis = 5000;
 
 /// A holder must stay absent for this long, with its lease unrenewed, before another may take over.
 pub const ABSENCE_GRACE: Millis = 100;
+/// The store remembers for this long that an actor's lease was given up.
+pub const LEASE_END_REMEMBERED_FOR: Millis = 1000;
+/// A new holder does not look its actor up again if it began to do so this recently, and nobody has
+/// held the lease since.
+pub const LOOKUP_TRUSTED_FOR: Millis = 250;
 /// A holder whose connection has broken tries this often to show its presence again.
 pub const PRESENCE_RETRY: Millis = 25;
 
@@ -142,8 +154,10 @@ const _: () = {
     assert!(FORCED_DRAIN_TIMEOUT + QUIET < SILENT_WORKER_TIMEOUT);
     // No reply that was made before a release is still usable when the release is forgotten.
     assert!(LONGEST_ROUTE_LIFE + REPORT_TIMEOUT < RELEASE_REMEMBERED_FOR);
-    // The requests that woke an actor reach it before their routes can be recalled.
-    assert!(2 * SHORTEST_USEFUL_ROUTE < SHORTEST_TURN);
+    // A wait for a recall is ended by the coordinator, and not by the worker's timeout.
+    assert!(RECALL_WAIT < REPORT_TIMEOUT);
+    // A resume that has ended since a trusted lookup is still remembered.
+    assert!(LOOKUP_TRUSTED_FOR < LEASE_END_REMEMBERED_FOR);
     // A live holder gets several tries at showing its presence before it is passed.
     assert!(3 * PRESENCE_RETRY < ABSENCE_GRACE);
 };

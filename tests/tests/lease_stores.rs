@@ -3,9 +3,10 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use rouse_core::lease::{
-    Channel, Cursor, Lease, LeaseClaim, LeaseStore, Notice, Subscription, memory::MemoryStore,
+    Acquisition, Channel, Cursor, Lease, LeaseClaim, LeaseStore, Notice, Subscription,
+    memory::MemoryStore,
 };
-use rouse_proto::{ActorId, Reason};
+use rouse_proto::{ActorId, Reason, timing::LEASE_END_REMEMBERED_FOR};
 use rouse_tests::{
     process::tool,
     valkey::{Valkey, lease_key, start_cluster},
@@ -86,6 +87,7 @@ on_every_store!(
     only_the_owner_changes_a_lease,
     a_lease_lasts_while_it_is_renewed,
     tokens_only_grow,
+    a_token_comes_with_a_lease_only_if_nobody_has_just_held_it,
     followers_hear_obstacles_and_the_outcome,
     only_an_absent_holder_with_an_unchanged_lease_is_passed,
     a_scan_finds_every_lease,
@@ -118,6 +120,26 @@ async fn a_lease_lasts_while_it_is_renewed(store: &dyn LeaseStore) {
     assert!(store.read(&actor()).await.unwrap().unwrap().age > owner.ttl);
     until("it expires", async || store.read(&actor()).await.unwrap().is_none()).await;
     assert_eq!(store.begin_attempt(&owner, 0).await.unwrap(), None);
+}
+
+async fn a_token_comes_with_a_lease_only_if_nobody_has_just_held_it(store: &dyn LeaseStore) {
+    let (first, second, floor) = (claim("first", LONG), claim("second", LONG), 1 << 52);
+    let remembered_for = ms(LEASE_END_REMEMBERED_FOR);
+    sleep(remembered_for).await;
+    let acquisition = store.acquire_and_begin(&first, floor).await.unwrap();
+    assert_eq!(acquisition, Acquisition::GrantedWithToken(floor + 1));
+    let lease = store.read(&actor()).await.unwrap().unwrap();
+    assert_eq!((lease.token, lease.attempts), (floor + 1, 1));
+    assert_eq!(store.acquire_and_begin(&second, 0).await.unwrap(), Acquisition::Refused);
+
+    let releasing = tokio::time::Instant::now();
+    assert!(store.release(&first, Notice::Done).await.unwrap());
+    let acquisition = store.acquire_and_begin(&second, 0).await.unwrap();
+    assert!(acquisition == Acquisition::Granted || releasing.elapsed() >= remembered_for);
+    assert!(store.release(&second, Notice::Done).await.unwrap());
+    sleep(remembered_for + ms(10)).await;
+    let acquisition = store.acquire_and_begin(&first, 0).await.unwrap();
+    assert!(matches!(acquisition, Acquisition::GrantedWithToken(_)), "{acquisition:?}");
 }
 
 async fn tokens_only_grow(store: &dyn LeaseStore) {

@@ -52,6 +52,8 @@ pub trait BackendKind: Sync {
 /// The ways in which a kind of backend can differ from an ordinary one. Each is `false` by default.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct BackendTraits {
+    /// The backend has a discovery, which follows all of the platform's actors and their settings.
+    pub discovers_actors: bool,
     /// The URL only discovers containers, as `docker://` does, and runs no other actor. Containers
     /// are run by one replica, so it cannot be used with Valkey.
     pub only_discovers_containers: bool,

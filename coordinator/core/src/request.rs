@@ -270,7 +270,7 @@ impl HeldRequest<'_> {
 
     /// Refuses the request, or starts or joins the actor's flight, as the request's mode says.
     fn on_not_awake(&mut self, state: ActorState) -> ControlFlow<Outcome> {
-        let Self { replica, flights, wake: Wake { actor, mode, trace, .. }, .. } = *self;
+        let Self { replica, flights, arrived, wake: Wake { actor, mode, trace, .. }, .. } = *self;
         replica.last_down.note(&self.wake.endpoint());
         if matches!(mode, Mode::NoWake | Mode::IfAwake) {
             return Break(self.refuse(Reason::ActorAsleep));
@@ -283,7 +283,7 @@ impl HeldRequest<'_> {
         }
 
         let share = replica.spaces.share(actor);
-        let launch = |flight| flight::launch(replica, flights, flight, state, trace);
+        let launch = |flight| flight::launch(replica, flights, flight, state, Some(arrived), trace);
         if *mode == Mode::Nudge {
             if flights.nudge(&self.wake.endpoint(), share, launch) {
                 return Break(self.refuse(Reason::ResumeInProgress));

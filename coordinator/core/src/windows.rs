@@ -181,7 +181,7 @@ impl WindowTask {
         }
         let mut trace = Trace::default();
         trace.origin = Some("its `awake` window".into());
-        let launch = |flight| flight::launch(replica, &self.flights, flight, *state, &trace);
+        let launch = |flight| flight::launch(replica, &self.flights, flight, *state, None, &trace);
         let joined =
             self.flights.join(&actor.clone().into(), share, WaiterKind::Background, launch);
         let Some(mut waiter) = joined else { return };

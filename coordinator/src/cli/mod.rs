@@ -24,6 +24,7 @@ use std::{fs, path::PathBuf};
 use clap::{CommandFactory, FromArgMatches, Parser};
 use rouse_catalog::{Settings, Source};
 use rouse_system::{keeper, print};
+use tokio::runtime::Builder;
 
 use self::sections::{ConfigSection, check_companions};
 
@@ -76,7 +77,7 @@ pub fn run() -> anyhow::Result<()> {
     match Command::from_arg_matches(&matches)? {
         Command::Run(flags) => block_on(flags.run()),
         Command::Check(flags) => print(&flags.run()?),
-        Command::Serve(flags) => block_on(flags.run(settings)),
+        Command::Serve(flags) => block_on_threads(flags.threads(), flags.run(settings)),
         Command::EnvoyConfig(flags) => print(&flags.run(settings)?),
         Command::Status(flags) => print(&block_on(flags.run())?),
         Command::Ls(flags) => print(&block_on(flags.run())?),
@@ -119,9 +120,22 @@ fn command_with_file() -> anyhow::Result<(clap::Command, Option<Settings>)> {
     Ok((command.mut_subcommand(name, |_| own), Some(settings)))
 }
 
-/// Runs an async subcommand on a Tokio runtime of its own.
+/// Runs an async subcommand on a Tokio runtime of its own, with a thread for each core.
 fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
-    let runtime = tokio::runtime::Runtime::new()?;
+    block_on_threads(None, work)
+}
+
+/// Runs an async subcommand on this many threads, or else on one for each core.
+fn block_on_threads<T>(
+    threads: Option<usize>,
+    work: impl Future<Output = anyhow::Result<T>>,
+) -> anyhow::Result<T> {
+    let mut builder = match threads {
+        Some(1) => Builder::new_current_thread(),
+        _ => Builder::new_multi_thread(),
+    };
+    threads.inspect(|threads| _ = builder.worker_threads(*threads));
+    let runtime = builder.enable_all().build()?;
     let result = runtime.block_on(work);
     // A DNS lookup that hangs must not hold up the exit.
     runtime.shutdown_background();

@@ -89,6 +89,10 @@ pub struct CoordinatorConfig {
     /// Suspend calls at once; further idle actors queue
     #[arg(long, env = "ROUSE_MAX_CONCURRENT_SUSPENDS", value_name = "N", default_value = "64", value_parser = values::limit)]
     max_concurrent_suspends: usize,
+    /// Threads that serve calls [default: 1 with an HTTP or Substrate backend and no --config;
+    /// otherwise one for each core]
+    #[arg(long, env = "ROUSE_THREADS", value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    threads: Option<u16>,
     /// Certificate chain for --listen
     #[arg(long, env = "ROUSE_TLS_CERT", value_name = "FILE")]
     tls_cert: Option<PathBuf>,
@@ -123,6 +127,14 @@ impl CoordinatorConfig {
     pub fn check(&self, settings: &Settings) -> anyhow::Result<()> {
         self.backend.chosen()?;
         self.constraints().check(settings)
+    }
+
+    /// Returns how many threads serve calls, or `None` for one on each core. A lone thread does the
+    /// same work for a quarter less, since it hands nothing over and joins more writes. It suits only
+    /// a replica that has no long computations to make, as it has for a file or a discovery.
+    pub fn threads(&self) -> Option<usize> {
+        let only_calls = self.config.is_none() && !self.backend.traits().discovers_actors;
+        self.threads.map(usize::from).or(only_calls.then_some(1))
     }
 
     fn constraints(&self) -> ActorConstraints {

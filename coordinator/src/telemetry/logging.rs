@@ -2,7 +2,12 @@
 //! output are handed to another thread, and what that thread cannot keep up with is dropped, so
 //! neither ever delays a request.
 
-use std::{sync::mpsc, thread, time::Duration};
+use std::{
+    io::{self, BufWriter, Stderr, Write},
+    sync::mpsc,
+    thread,
+    time::Duration,
+};
 
 use opentelemetry::trace::TracerProvider;
 use opentelemetry_sdk::trace::SdkTracerProvider;
@@ -19,6 +24,11 @@ use tracing_subscriber::{
 use super::{otlp::TraceExport, plain::PlainFormatter, repeats::RepeatFilter};
 
 const BUFFERED_LINES: usize = 16_384;
+/// The log's thread rests this long after each write, so that a busy replica wakes it for many lines
+/// at once and not for each.
+const LOG_PAUSE: Duration = Duration::from_millis(5);
+/// A write of up to this many bytes to a pipe is never mixed with another process's.
+const LONGEST_WRITE: usize = 4096;
 const LAST_EXPORT_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// The format of log lines, which `--log-format` chooses.
@@ -36,12 +46,25 @@ pub struct LoggingGuard {
     logs: Option<WorkerGuard>,
 }
 
+/// Standard error for the log's thread, which flushes it whenever it has no more lines.
+struct BatchedStderr(BufWriter<Stderr>);
+
+impl Write for BatchedStderr {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        self.0.write(line)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush().map(|()| thread::sleep(LOG_PAUSE))
+    }
+}
+
 /// Installs the process's global `tracing` subscriber, which logs to standard error and sends spans
 /// to `export`. The caller keeps the guard until it exits. A second call fails.
 pub fn start(format: LogFormat, level: Level, export: TraceExport) -> anyhow::Result<LoggingGuard> {
     let (writer, guard) = NonBlockingBuilder::default()
         .buffered_lines_limit(BUFFERED_LINES)
-        .finish(std::io::stderr());
+        .finish(BatchedStderr(BufWriter::with_capacity(LONGEST_WRITE, io::stderr())));
     let lines = fmt::layer().with_writer(writer).with_target(false);
     let lines = match format {
         LogFormat::Text => lines.boxed(),
@@ -60,7 +83,16 @@ pub fn start(format: LogFormat, level: Level, export: TraceExport) -> anyhow::Re
             .with_filter(filter_fn(|what| what.is_span() && is_ours(what)))
     });
     let lines = lines.with_filter(logged.and(RepeatFilter::default()));
-    tracing_subscriber::registry().with(lines).with(spans).try_init()?;
+    // A layer's own filter only hides a span from that layer, and the span is made all the same. This
+    // one keeps the spans and events that no layer wants from costing anything.
+    let exports = spans.is_some();
+    let wanted =
+        filter_fn(
+            move |what| {
+                if what.is_span() { exports && is_ours(what) } else { is_logged(what, level) }
+            },
+        );
+    tracing_subscriber::registry().with(lines).with(spans).with(wanted).try_init()?;
     if let TraceExport::Unusable(error) = export {
         warn!(cause = format!("{error:#}"), "traces are not exported");
     }

@@ -2,9 +2,14 @@
 -- docs/architecture.md describes the stored format. Tokens stay strings, because cjson and tostring
 -- round large numbers.
 local key = KEYS[1]
-local server, operation = ARGV[1], ARGV[3]
+local server, store_age_ms, operation = ARGV[1], tonumber(ARGV[2]), ARGV[3]
 local prefix = string.sub(key, 1, -#'lease' - 1)
 local LONGEST_TTL_MS = 10000
+-- This repeats LEASE_END_REMEMBERED_FOR in timing.rs.
+local END_REMEMBERED_MS = 1000
+-- This key shows that the lease was given up a moment ago. It is not in KEYS, because a cluster would
+-- then refuse the whole script while the slot moves. An error on it only costs the shortcut.
+local ended_key = prefix .. 'ended'
 
 -- A value that is not a lease is treated as a lease whose holder is unknown, and left to expire.
 local raw = redis.pcall('GET', key)
@@ -44,6 +49,19 @@ local function publish(notice)
   redis.call('SPUBLISH', prefix .. 'notices', notice)
 end
 
+local function give_up(notice)
+  redis.call('DEL', key)
+  redis.pcall('SET', ended_key, '', 'PX', END_REMEMBERED_MS)
+  publish(notice)
+end
+
+local function begin_attempt(floor)
+  local token = math.max(micros(), tonumber(lease.token) + 1, tonumber(floor) + 1)
+  lease.token = string.format('%.0f', token)
+  lease.attempts = lease.attempts + 1
+  return lease.token
+end
+
 if operation == 'read' then
   if not lease then return false end
   local left = redis.call('PTTL', key)
@@ -56,14 +74,15 @@ end
 
 if operation == 'reclaim' then
   if not (lease and raw == ARGV[4] and is_absent()) then return 0 end
-  redis.call('DEL', key)
-  publish('released')
+  give_up('released')
   return 1
 end
 
 local owner, ttl_ms, argument = ARGV[4], ARGV[5], ARGV[6]
 
-if operation == 'acquire' and (not lease or (raw == ARGV[7] and is_absent())) then
+local is_free = not lease
+if (operation == 'begin' and is_free)
+  or (operation == 'acquire' and (is_free or (raw == ARGV[7] and is_absent()))) then
   lease = {
     owner = owner,
     node = argument,
@@ -79,22 +98,20 @@ end
 if not lease or lease.owner ~= owner then return 0 end
 
 if operation == 'release' then
-  redis.call('DEL', key)
-  publish(argument)
+  give_up(argument)
   return 1
 end
 
+local token
 if operation == 'attempt' then
-  local token = math.max(micros(), tonumber(lease.token) + 1, tonumber(argument) + 1)
-  lease.token = string.format('%.0f', token)
-  lease.attempts = lease.attempts + 1
-  save(ttl_ms)
-  return lease.token
-end
-
-if operation == 'renew' and lease.obstacle ~= argument then
+  token = begin_attempt(argument)
+elseif operation == 'begin' then
+  local has_long_been_free = is_free and store_age_ms >= END_REMEMBERED_MS
+    and redis.pcall('GET', ended_key) == false
+  token = has_long_been_free and begin_attempt(ARGV[7])
+elseif operation == 'renew' and lease.obstacle ~= argument then
   lease.obstacle = argument
   publish(argument)
 end
 save(ttl_ms)
-return 1
+return token or 1

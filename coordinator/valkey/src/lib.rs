@@ -23,8 +23,8 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use redis::cmd;
 use rouse_core::lease::{
-    Channel, Cursor, Lease, LeaseClaim, LeaseStore, LeaseVersion, Notice, Purpose, StoreResult,
-    Subscription,
+    Acquisition, Channel, Cursor, Lease, LeaseClaim, LeaseStore, LeaseVersion, Notice, Purpose,
+    StoreResult, Subscription,
 };
 use rouse_proto::{ActorId, Reason, timing::ms};
 use serde::Deserialize;
@@ -113,6 +113,10 @@ impl ValkeyStore {
     }
 }
 
+fn stored_purpose(claim: &LeaseClaim) -> &'static [u8] {
+    if claim.purpose == Purpose::Sleep { SLEEP.as_bytes() } else { b"" }
+}
+
 #[async_trait]
 impl LeaseStore for ValkeyStore {
     async fn subscribe(&self, actor: &ActorId, channel: Channel) -> StoreResult<Subscription> {
@@ -131,9 +135,18 @@ impl LeaseStore for ValkeyStore {
         replacing: Option<&LeaseVersion>,
     ) -> StoreResult<bool> {
         let replacing = replacing.map_or(&[][..], |version| &version.0);
-        let purpose = if claim.purpose == Purpose::Sleep { SLEEP } else { "" };
-        let rest = [claim.node.as_bytes(), replacing, purpose.as_bytes()];
+        let rest = [claim.node.as_bytes(), replacing, stored_purpose(claim)];
         Ok(self.run_as_owner("acquire", claim, &rest).await? == 1)
+    }
+
+    async fn acquire_and_begin(&self, claim: &LeaseClaim, floor: u64) -> StoreResult<Acquisition> {
+        let floor = floor.to_string();
+        let rest = [claim.node.as_bytes(), floor.as_bytes(), stored_purpose(claim)];
+        Ok(match self.run_as_owner("begin", claim, &rest).await? {
+            0 => Acquisition::Refused,
+            1 => Acquisition::Granted,
+            token => Acquisition::GrantedWithToken(token),
+        })
     }
 
     async fn renew(&self, claim: &LeaseClaim, obstacle: Reason) -> StoreResult<bool> {

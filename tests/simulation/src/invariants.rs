@@ -78,6 +78,7 @@ fn check_faults(history: &History) -> Verdict {
         require(invariant, false, "a connected holder's lease was taken", theft)?;
     }
     one_resume_at_a_time(history)?;
+    no_resume_is_repeated(history)?;
     for call in history.resume_calls.iter().filter(|call| call.cancelled) {
         let timed_out = call.span.end() - call.span.start() >= RESUME_TIMEOUT;
         let has_run = history.has_run(&call.actor, &call.span);
@@ -201,6 +202,21 @@ fn a_long_enough_hold_succeeds(history: &History) -> Verdict {
             "a request had time enough and still failed",
             request,
         )?;
+    }
+    Ok(())
+}
+
+/// A holder that comes just after another has to find the actor running, and make no call.
+fn no_resume_is_repeated(history: &History) -> Verdict {
+    for first in history.resume_calls.iter().filter(|call| call.succeeded) {
+        let later =
+            history.resume_calls.iter().filter(|c| c.actor == first.actor && c.token > first.token);
+        for second in later.filter(|second| second.span.start() >= first.span.end()) {
+            let between = *first.span.end()..=*second.span.start();
+            let is_excused = !history.ran_throughout(&first.actor, &between)
+                || history.any_fault(&reaching_back(&between, AFTERMATH), |_, _| true);
+            require(2, is_excused, "a running actor was resumed again", (first, second))?;
+        }
     }
     Ok(())
 }

@@ -4,8 +4,8 @@ use std::{future::pending, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use rouse_core::lease::{
-    Channel, Cursor, Lease, LeaseClaim, LeaseStore, LeaseVersion, Notice, StoreError, StoreResult,
-    Subscription,
+    Acquisition, Channel, Cursor, Lease, LeaseClaim, LeaseStore, LeaseVersion, Notice, StoreError,
+    StoreResult, Subscription,
 };
 use rouse_proto::{ActorId, Reason};
 use tokio::{
@@ -117,6 +117,29 @@ impl LeaseStore for Link {
                     server.holders.lock().insert(claim.actor.clone(), claim.clone());
                 }
                 acquired
+            })
+        })
+        .await
+    }
+
+    async fn acquire_and_begin(&self, claim: &LeaseClaim, floor: u64) -> StoreResult<Acquisition> {
+        let claim = claim.clone();
+        self.ask(move |server, Self { world, .. }| {
+            server.watch(world, ("acquire", &claim.actor, Some(&claim)), |_| {
+                let mut acquisition = now(server.store.acquire_and_begin(&claim, floor));
+                if acquisition == Acquisition::Granted
+                    && world.sabotage == Some(Sabotage::ForgottenHolder)
+                {
+                    let token = now(server.store.begin_attempt(&claim, floor));
+                    acquisition = token.map_or(acquisition, Acquisition::GrantedWithToken);
+                }
+                if acquisition != Acquisition::Refused {
+                    server.holders.lock().insert(claim.actor.clone(), claim.clone());
+                }
+                if let Acquisition::GrantedWithToken(token) = acquisition {
+                    world.history().tokens.push((claim.actor.clone(), token, world.now()));
+                }
+                acquisition
             })
         })
         .await

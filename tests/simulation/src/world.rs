@@ -34,6 +34,8 @@ pub enum Sabotage {
     RouteToHalfStopped,
     /// An actor that runs with no record is served at once, however new the store is
     TrustingAdoption,
+    /// A new holder trusts its first lookup, though another has held the lease since
+    ForgottenHolder,
     /// A worker sends a request on a route that it has released
     UseReleasedRoute,
     /// A worker that has fallen silent is taken to have gone
@@ -66,7 +68,9 @@ impl Sabotage {
             UnseenSharedDependents => StoryKind::SharedNeeds,
             UnseenPings | LastingPingRoutes => StoryKind::Tunnels,
             UngatedRetries => StoryKind::Overload,
-            SharedDeadline | UncheckedRelease | BlindReclaim | LapsedRoute => StoryKind::Faults,
+            SharedDeadline | UncheckedRelease | BlindReclaim | LapsedRoute | ForgottenHolder => {
+                StoryKind::Faults
+            }
         }
     }
 }

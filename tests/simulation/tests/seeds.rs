@@ -41,6 +41,7 @@ fn known_mistakes_are_caught() {
     for (sabotage, invariant) in [
         (Sabotage::SharedDeadline, 1),
         (Sabotage::UncheckedRelease, 2),
+        (Sabotage::ForgottenHolder, 2),
         (Sabotage::BlindReclaim, 5),
         (Sabotage::LapsedRoute, 6),
         (Sabotage::UngatedRetries, 9),

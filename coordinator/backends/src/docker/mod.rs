@@ -73,7 +73,11 @@ impl BackendKind for DockerKind {
     }
 
     fn traits(&self) -> BackendTraits {
-        BackendTraits { only_discovers_containers: true, ..BackendTraits::default() }
+        BackendTraits {
+            discovers_actors: true,
+            only_discovers_containers: true,
+            ..BackendTraits::default()
+        }
     }
 
     fn check_url(&self, url: &Url) -> anyhow::Result<()> {

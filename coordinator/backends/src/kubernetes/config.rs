@@ -105,7 +105,12 @@ impl BackendKind for KubernetesKind {
     }
 
     fn traits(&self) -> BackendTraits {
-        BackendTraits { has_many_addresses: true, only_stops: true, ..BackendTraits::default() }
+        BackendTraits {
+            discovers_actors: true,
+            has_many_addresses: true,
+            only_stops: true,
+            ..BackendTraits::default()
+        }
     }
 
     fn check_url(&self, url: &Url) -> anyhow::Result<()> {

@@ -7,7 +7,10 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use rouse_proto::{Backoff, Reason};
+use rouse_proto::{
+    Backoff, Reason,
+    timing::{LOOKUP_TRUSTED_FOR, ms},
+};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tracing::{Span, info, info_span, warn};
 
@@ -23,7 +26,7 @@ use crate::{
     backend::{Failure, Fault, Retry},
     config::OnStoreLoss,
     gate::{Permit, Priority},
-    lease::{Lease, LeaseClaim, LeaseGuard, Notice, Purpose, StoreError, StoreResult},
+    lease::{Acquisition, Lease, LeaseClaim, LeaseGuard, Notice, Purpose, StoreError, StoreResult},
     observer::{Event, Takeover},
     ready::ReadyHint,
     sleep::{SUSPEND_CUTOFF, suspend_call},
@@ -70,11 +73,15 @@ pub struct LeaseContender<'a> {
     last_attempt: Option<Box<ResumeAttempt>>,
     /// Since when resumes of a half-stopped actor have been refused as locked.
     locked_out_since: Option<Instant>,
+    /// A time before the start of the lookup that found the actor asleep and so began the flight. It
+    /// is cleared by the first try for the lease.
+    asleep_since: Option<Instant>,
 }
 
 impl<'a> LeaseContender<'a> {
-    /// Returns a contender that has not asked for the lease yet.
-    pub fn new(cx: &'a FlightContext) -> Self {
+    /// Returns a contender that has not asked for the lease yet. `asleep_since` is a time before the
+    /// start of a lookup that has found the actor asleep, if the caller knows of one.
+    pub fn new(cx: &'a FlightContext, asleep_since: Option<Instant>) -> Self {
         Self {
             cx,
             retries: 0,
@@ -85,6 +92,7 @@ impl<'a> LeaseContender<'a> {
             last_token: 0,
             last_attempt: None,
             locked_out_since: None,
+            asleep_since,
         }
     }
 
@@ -102,7 +110,7 @@ impl<'a> LeaseContender<'a> {
     /// Makes one try, which is a resume call or a wait for another holder. Returns the actor's
     /// state afterwards.
     async fn try_to_wake(&mut self) -> FlightStep<ActorState> {
-        let cx = self.cx;
+        let (cx, asleep_since) = (self.cx, self.asleep_since.take());
         if self.is_retry {
             let pause = Backoff::CALLS.jittered(self.retries, &mut cx.replica.fork_rng());
             self.retries = self.retries.saturating_add(1);
@@ -124,10 +132,18 @@ impl<'a> LeaseContender<'a> {
             return Box::pin(self.follow()).await;
         }
         let slot = until_granted(cx, slot).await;
+        let mut first_token = None;
         if self.held_lease.is_none() {
-            match Box::pin(self.acquire_lease()).await {
-                Ok(true) => {}
-                Ok(false) => {
+            // The flight's first lookup still stands if it is recent and nobody has held the lease
+            // since, because any other resume of the actor would have been made under that lease.
+            let is_recent =
+                || asleep_since.is_some_and(|time| time.elapsed() < ms(LOOKUP_TRUSTED_FOR));
+            match Box::pin(self.acquire_lease(is_recent() && !has_shared_needs(cx))).await {
+                Ok(Acquisition::GrantedWithToken(token)) if is_recent() => {
+                    first_token = Some(token)
+                }
+                Ok(Acquisition::Granted | Acquisition::GrantedWithToken(_)) => {}
+                Ok(Acquisition::Refused) => {
                     drop(slot);
                     return Box::pin(self.follow()).await;
                 }
@@ -136,7 +152,10 @@ impl<'a> LeaseContender<'a> {
             }
         }
         cx.flight.set_role(Role::Holder, Some(&cx.replica.config.node));
-        Box::pin(self.attempt(slot)).await
+        match first_token {
+            Some(token) => Box::pin(self.resume(token, slot, false)).await,
+            None => Box::pin(self.attempt(slot)).await,
+        }
     }
 
     /// Ends the flight's resume call, releases its lease, and writes the result to the record and
@@ -217,20 +236,27 @@ impl<'a> LeaseContender<'a> {
         (*how == Takeover::Presence).then(|| lease.clone())
     }
 
-    /// Asks the store for the lease, in place of an absent holder if there is one. Returns whether
-    /// it was granted.
-    async fn acquire_lease(&mut self) -> StoreResult<bool> {
-        let (cx, absent) = (self.cx, self.absent_holder());
+    /// Asks the store for the lease, in place of an absent holder if there is one. With
+    /// `wants_token`, it asks for the first attempt's token too.
+    async fn acquire_lease(&mut self, wants_token: bool) -> StoreResult<Acquisition> {
+        let (cx, absent, floor) = (self.cx, self.absent_holder(), self.last_token);
         let guard = &mut self.held_lease.insert(new_held_lease(cx)).guard;
-        let acquired = ask_store(cx, guard.acquire(absent.as_ref().map(|l| &l.version))).await;
+        let acquire = async {
+            if wants_token {
+                return guard.acquire_and_begin(floor).await;
+            }
+            let is_granted = guard.acquire(absent.as_ref().map(|lease| &lease.version)).await?;
+            Ok(if is_granted { Acquisition::Granted } else { Acquisition::Refused })
+        };
+        let acquired = ask_store(cx, acquire).await;
         match acquired {
-            Ok(true) => {
+            Ok(Acquisition::Granted | Acquisition::GrantedWithToken(_)) => {
                 if let Some((lease, how)) = self.last_followed.take().as_deref() {
                     cx.replica.deps.observer.record(Event::Takeover(*how));
                     info!(actor = %cx.flight.actor, from = lease.node, how = how.name(), "took over a lease");
                 }
             }
-            Ok(false) => self.held_lease = None,
+            Ok(Acquisition::Refused) => self.held_lease = None,
             Err(_) => self.give_up_lease(),
         }
         acquired
@@ -274,16 +300,26 @@ impl<'a> LeaseContender<'a> {
             Some(slot) => slot,
             None => until_granted(cx, ask_for_slot(cx, Priority::UnderWay)).await,
         };
-        self.last_token = match self.mint_token().await {
-            Ok(Some(token)) => token,
+        match self.mint_token().await {
+            Ok(Some(token)) => self.resume(token, slot, waits_for_needs).await,
             Ok(None) => {
                 self.give_up_lease();
-                return self.try_again();
+                self.try_again()
             }
-            Err(_) => return self.try_again(),
-        };
+            Err(_) => self.try_again(),
+        }
+    }
 
-        let token = self.last_token;
+    /// Records the attempt that has this token, calls resume, and returns the actor's state
+    /// afterwards. With `waits_for_needs`, it first checks that no need is being put to sleep.
+    async fn resume(
+        &mut self,
+        token: u64,
+        slot: Permit,
+        waits_for_needs: bool,
+    ) -> FlightStep<ActorState> {
+        let cx = self.cx;
+        self.last_token = token;
         let prior =
             match ask_store(cx, recording::record_resume_call(cx, &mut self.last_token)).await {
                 Ok(prior) => prior,

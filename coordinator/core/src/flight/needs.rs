@@ -127,7 +127,7 @@ async fn until_awake(cx: &FlightContext, need: &ActorId) -> FlightStep<()> {
     }
     while !replica.draining.is_cancelled() {
         replica.cooldowns.recent_failure(need).map_or(Ok(()), Err)?;
-        let start = |flight| launch(replica, &cx.flights, flight, state.clone(), &trace);
+        let start = |flight| launch(replica, &cx.flights, flight, state.clone(), None, &trace);
         let kind =
             if cx.flight.is_brief() { WaiterKind::ControlFrame } else { WaiterKind::Background };
         let share = replica.spaces.share(need);
@@ -155,8 +155,9 @@ pub fn restore_needs(replica: &Arc<ReplicaState>, flights: &Arc<Flights>, actor:
             && !is_in_maintenance(replica, &need)
             && replica.cooldowns.recent_failure(&need).is_none()
         {
-            let start =
-                |flight| launch(replica, flights, flight, ActorState::Asleep, &trace_for(actor));
+            let start = |flight| {
+                launch(replica, flights, flight, ActorState::Asleep, None, &trace_for(actor))
+            };
             flights.nudge(&need.clone().into(), replica.spaces.share(&need), start);
         }
     }

@@ -22,12 +22,14 @@ use crate::{
     trace::Trace,
 };
 
-/// Spawns the task of a new flight. `state` is what the caller has just found the actor doing.
+/// Spawns the task of a new flight. `state` is what the caller has just found the actor doing, and
+/// `looked` is a time before the start of that lookup, if the caller knows one.
 pub fn launch(
     replica: &Arc<ReplicaState>,
     flights: &Arc<Flights>,
     flight: Arc<Flight>,
     state: ActorState,
+    looked: Option<Instant>,
     trace: &Trace,
 ) {
     let cx = FlightContext {
@@ -36,13 +38,14 @@ pub fn launch(
         flight,
         trace: trace.clone(),
     };
-    replica.spawn_work(async move { run(&cx, state).await });
+    replica.spawn_work(async move { run(&cx, state, looked).await });
 }
 
-async fn run(cx: &FlightContext, state: ActorState) {
+async fn run(cx: &FlightContext, state: ActorState, looked: Option<Instant>) {
+    let asleep_since = looked.filter(|_| matches!(state, ActorState::Asleep));
     // These values own the lease, the resume call and the room, so `drive` may be stopped at any
     // point.
-    let (mut contender, mut claim) = (LeaseContender::new(cx), None);
+    let (mut contender, mut claim) = (LeaseContender::new(cx, asleep_since), None);
     let result = tokio::select! {
         biased;
         () = until_idle(cx) => FlightResult::Dropped,

@@ -23,7 +23,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use tracing::warn;
 
 use super::store::{
-    Channel, LeaseClaim, LeaseStore, LeaseVersion, Notice, StoreResult, Subscription,
+    Acquisition, Channel, LeaseClaim, LeaseStore, LeaseVersion, Notice, StoreResult, Subscription,
     renewal_period,
 };
 use crate::spawn::Spawn;
@@ -74,6 +74,22 @@ impl LeaseGuard {
     /// Takes the lease if it is free, or is still at version `replacing` with its holder absent.
     /// Returns whether the lease was granted.
     pub async fn acquire(&mut self, replacing: Option<&LeaseVersion>) -> StoreResult<bool> {
+        self.start_keeping().await?;
+        let acquired = self.keeper.store.acquire(&self.keeper.claim, replacing).await?;
+        self.keeper.is_held.store(acquired, Ordering::Relaxed);
+        Ok(acquired)
+    }
+
+    /// Takes the lease if it is free, together with a token above `floor` if it has long been free.
+    pub async fn acquire_and_begin(&mut self, floor: u64) -> StoreResult<Acquisition> {
+        self.start_keeping().await?;
+        let acquisition = self.keeper.store.acquire_and_begin(&self.keeper.claim, floor).await?;
+        self.keeper.is_held.store(acquisition != Acquisition::Refused, Ordering::Relaxed);
+        Ok(acquisition)
+    }
+
+    /// Shows this guard's presence, and spawns the task that keeps that up and renews the lease.
+    async fn start_keeping(&mut self) -> StoreResult<()> {
         let presence = self.keeper.show_presence().await?;
         let (keeper, stop) = (self.keeper.clone(), CancellationToken::new());
         self.stop_keeping = Some(stop.clone().drop_guard());
@@ -85,9 +101,7 @@ impl LeaseGuard {
                 never = keeper.keep_renewed() => match never {},
             }
         }));
-        let acquired = self.keeper.store.acquire(&self.keeper.claim, replacing).await?;
-        self.keeper.is_held.store(acquired, Ordering::Relaxed);
-        Ok(acquired)
+        Ok(())
     }
 
     /// Returns the random name under which this guard owns the lease.

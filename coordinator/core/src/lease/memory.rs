@@ -8,13 +8,17 @@ use std::{
 };
 
 use async_trait::async_trait;
+use lru::LruCache;
 use parking_lot::{Mutex, MutexGuard};
-use rouse_proto::{ActorId, Reason};
+use rouse_proto::{
+    ActorId, Reason,
+    timing::{LEASE_END_REMEMBERED_FOR, ms},
+};
 use tokio::{sync::mpsc, time::Instant};
 
 use super::store::{
-    Channel, Cursor, Lease, LeaseClaim, LeaseStore, LeaseVersion, NOTICE_BACKLOG, Notice, Purpose,
-    StoreResult, Subscription,
+    Acquisition, Channel, Cursor, Lease, LeaseClaim, LeaseStore, LeaseVersion, NOTICE_BACKLOG,
+    Notice, Purpose, StoreResult, Subscription,
 };
 
 const SCAN_BATCH: usize = 100;
@@ -33,6 +37,33 @@ struct LeaseTable {
     /// The counter that numbers subscriptions, leases and lease versions.
     serial: u64,
     last_token: u64,
+    recent_ends: RecentEnds,
+}
+
+/// The time when each actor's last lease was given up, for as long as that has to be remembered.
+struct RecentEnds(LruCache<ActorId, Instant>);
+
+impl Default for RecentEnds {
+    fn default() -> Self {
+        Self(LruCache::unbounded())
+    }
+}
+
+impl RecentEnds {
+    fn note(&mut self, actor: &ActorId) {
+        while self.0.peek_lru().is_some_and(|(_, ended)| !Self::is_recent(ended)) {
+            self.0.pop_lru();
+        }
+        self.0.put(actor.clone(), Instant::now());
+    }
+
+    fn has(&self, actor: &ActorId) -> bool {
+        self.0.peek(actor).is_some_and(Self::is_recent)
+    }
+
+    fn is_recent(ended: &Instant) -> bool {
+        ended.elapsed() < ms(LEASE_END_REMEMBERED_FOR)
+    }
 }
 
 struct StoredLease {
@@ -199,6 +230,23 @@ impl LeaseStore for MemoryStore {
         Ok(state.extend(claim).is_some())
     }
 
+    async fn acquire_and_begin(&self, claim: &LeaseClaim, floor: u64) -> StoreResult<Acquisition> {
+        let was_held = self.state(&claim.actor).leases.contains_key(&claim.actor);
+        if !self.acquire(claim, None).await? {
+            return Ok(Acquisition::Refused);
+        }
+        if was_held
+            || self.age() < ms(LEASE_END_REMEMBERED_FOR)
+            || self.state.lock().recent_ends.has(&claim.actor)
+        {
+            return Ok(Acquisition::Granted);
+        }
+        Ok(self
+            .begin_attempt(claim, floor)
+            .await?
+            .map_or(Acquisition::Refused, Acquisition::GrantedWithToken))
+    }
+
     async fn renew(&self, claim: &LeaseClaim, obstacle: Reason) -> StoreResult<bool> {
         let mut state = self.state(&claim.actor);
         let Some(lease) = state.extend(claim) else { return Ok(false) };
@@ -223,6 +271,7 @@ impl LeaseStore for MemoryStore {
         let owned = state.extend(claim).is_some();
         if owned {
             state.leases.remove(&claim.actor);
+            state.recent_ends.note(&claim.actor);
             state.publish(&claim.actor, notice);
         }
         Ok(owned)
@@ -233,6 +282,7 @@ impl LeaseStore for MemoryStore {
         let abandoned = state.is_abandoned(actor, version);
         if abandoned {
             state.leases.remove(actor);
+            state.recent_ends.note(actor);
             state.publish(actor, Notice::Released);
         }
         Ok(abandoned)

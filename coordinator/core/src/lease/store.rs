@@ -79,6 +79,18 @@ pub struct Lease {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LeaseVersion(pub Vec<u8>);
 
+/// What has come of asking for a lease and its first token together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Acquisition {
+    /// Another claim has the lease.
+    Refused,
+    /// The claim has the lease. Another may have had it just before, and may have resumed the actor.
+    Granted,
+    /// The claim has the lease, which nobody had given up within `LEASE_END_REMEMBERED_FOR`. Its
+    /// first attempt has begun, with this fencing token.
+    GrantedWithToken(u64),
+}
+
 /// One of the publish-and-subscribe channels that belong to an actor's lease.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Channel {
@@ -162,7 +174,7 @@ pub struct Cursor {
 
 /// The store that holds at most one lease for each actor, and carries notices between replicas.
 ///
-/// Each operation is atomic. Apart from `acquire`, an operation that takes a claim acts only while
+/// Each operation is atomic. Apart from the two that acquire, an operation that takes a claim acts only while
 /// that claim owns the lease.
 #[async_trait]
 pub trait LeaseStore: Send + Sync {
@@ -176,6 +188,10 @@ pub trait LeaseStore: Send + Sync {
         claim: &LeaseClaim,
         replacing: Option<&LeaseVersion>,
     ) -> StoreResult<bool>;
+
+    /// Takes the lease if it is free. If it has been free for a while, this also does what
+    /// [`Self::begin_attempt`] does, which saves most wakes a request.
+    async fn acquire_and_begin(&self, claim: &LeaseClaim, floor: u64) -> StoreResult<Acquisition>;
 
     /// Extends the lease, and tells followers if the obstacle has changed. Returns `false` if the
     /// lease is lost.
