@@ -20,6 +20,7 @@ layered_runtime:
 # would first index all the headers of the message.
 inline_headers:
 - { inline_header_name: x-rouse-replay, inline_header_type: REQUEST_HEADER }
+- { inline_header_name: x-rouse-http2, inline_header_type: REQUEST_HEADER }
 - { inline_header_name: x-rouse-stale, inline_header_type: RESPONSE_HEADER }
 - { inline_header_name: x-ate-assignment-stale, inline_header_type: RESPONSE_HEADER }
 
@@ -244,6 +245,7 @@ static_resources:
                       "max_held_bytes": 536870912,
                       "pool_key": "server_name",
                       "replay": {
+                        "address_shards": 0,
                         "buffer_bytes": 1048576,
                         "cached_routes": 20000,
                         "listener": "outer"
@@ -414,6 +416,7 @@ static_resources:
                       "max_held_bytes": 536870912,
                       "pool_key": "server_name",
                       "replay": {
+                        "address_shards": 0,
                         "buffer_bytes": 1048576,
                         "cached_routes": 20000,
                         "listener": "internal"

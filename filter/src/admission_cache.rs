@@ -5,21 +5,21 @@
 //! `worker::admitting` admits those as the last one was, which costs far less than running
 //! [`crate::admit`] again.
 
-use std::sync::Arc;
+use std::{rc::Rc, sync::Arc};
 
 use rouse_proto::filter_config::FilterConfig;
 
 use crate::{
     Millis,
     admit::{body_bytes, can_be_replayed, form, has_too_many_headers, is_no_wake_path},
-    cache::WeakRoute,
-    directory::{ResolveQuery, ResolvedActor},
+    directory::ResolvedActor,
     headers::RequestHead,
     host::Pairs,
     local_reply::ReplyForm,
     naming::{NameSource, RawName},
     passive,
     request::ActorRequest,
+    shortcuts::RouteShortcut,
     tables::HashMap,
 };
 
@@ -39,10 +39,10 @@ pub struct AdmissionEntry {
     source: NameSource,
     request: ActorRequest,
     /// A shortcut to the actor's entry in the route cache, which may be missing or out of date.
-    pub route: WeakRoute,
-    /// The directory's answer that the admission was based on, with its query, or `None` if the
-    /// directory is off. The entry is valid only while the directory still gives this answer.
-    pub directory_answer: Option<Box<(ResolveQuery, Arc<ResolvedActor>)>>,
+    pub route: Option<Rc<RouteShortcut>>,
+    /// The directory's answer that the admission was based on, or `None` if the directory is off.
+    /// The entry is valid only while the directory still gives this answer.
+    pub directory_answer: Option<Arc<ResolvedActor>>,
 }
 
 impl AdmissionCache {
@@ -56,7 +56,7 @@ impl AdmissionCache {
     ) -> Option<&AdmissionEntry> {
         let name = RawName::find(config, head).ok()?;
         let cached = self.0.get(name.text).filter(|known| known.source == name.source)?;
-        let entry = cached.directory_answer.as_ref().map(|directory_answer| &*directory_answer.1);
+        let entry = cached.directory_answer.as_deref();
         is_cacheable(config, head, headers, name.path, entry).then_some(cached)
     }
 
@@ -67,13 +67,13 @@ impl AdmissionCache {
         config: &FilterConfig,
         head: &RequestHead,
         request: &ActorRequest,
-        weak_route: WeakRoute,
+        shortcut: &Rc<RouteShortcut>,
     ) {
         if let Ok(name) = RawName::find(config, head)
             && let Some(AdmissionEntry { request: last, route, .. }) = self.0.get_mut(name.text)
             && (&last.actor, &last.port) == (&request.actor, &request.port)
         {
-            *route = weak_route;
+            *route = Some(shortcut.clone());
         }
     }
 
@@ -84,9 +84,9 @@ impl AdmissionCache {
         head: &RequestHead,
         headers: &impl Pairs,
         request: &ActorRequest,
-        directory_answer: Option<(ResolveQuery, Arc<ResolvedActor>)>,
+        directory_answer: Option<Arc<ResolvedActor>>,
     ) {
-        let entry = directory_answer.as_ref().map(|(_, entry)| &**entry);
+        let entry = directory_answer.as_deref();
         if let Ok(RawName { source, text, path }) = RawName::find(config, head)
             && text.len() <= LONGEST_NAME
             && entry.is_none_or(|entry| !entry.settings.wakes_only_on_navigation)
@@ -95,9 +95,8 @@ impl AdmissionCache {
             if self.0.len() >= MOST_NAMES {
                 self.0.clear();
             }
-            let (request, route) = (request.clone(), WeakRoute::default());
-            let directory_answer = directory_answer.map(Box::new);
-            let cached = AdmissionEntry { source, request, route, directory_answer };
+            let request = request.clone();
+            let cached = AdmissionEntry { source, request, route: None, directory_answer };
             self.0.insert(text.into(), cached);
         }
     }

@@ -15,6 +15,7 @@ use rouse_proto::{
 use crate::{
     Millis,
     activity::RouteOrigin,
+    addresses::AddressPlace,
     tables::{self, LruCache},
     wire,
 };
@@ -36,6 +37,8 @@ const PROTOCOLS_STATE: &str = "envoy.network.application_protocols";
 pub const REFRESH_INTERVAL: Millis = 1000;
 const REMEMBERED_WAKES: usize = 20_000;
 const LONGEST_TRAVEL_MARGIN: Millis = 100;
+/// No Envoy learns routes faster than this.
+const MOST_NEW_ROUTES_IN_A_MS: usize = 200;
 
 /// Returns the part of a promise during which requests may be sent. The last request must also
 /// arrive within the promise, so 2% of it, or at most 100 ms, is left for the journey.
@@ -55,6 +58,8 @@ pub struct RouteTarget {
     pub origin: RouteOrigin,
     /// The time when the actor woke, if that was recent and Envoy's own route chooses the upstream.
     pub woke: Option<Millis>,
+    /// Which of Envoy's clusters the address is kept in, and since when.
+    pub place: AddressPlace,
     /// The filter state to set on each request. The address comes first.
     pub filter_state: Vec<FilterStateEntry>,
     /// The targets at the route's other addresses, among which [`crate::spread`] also chooses.
@@ -134,7 +139,7 @@ pub struct AddressTerms {
 }
 
 impl RouteTarget {
-    /// Encodes an actor's location for Envoy. The caller sets `origin` and `woke` afterwards.
+    /// Encodes an actor's location for Envoy. The caller sets `origin`, `woke` and `place` afterwards.
     pub fn new(actor: &ActorId, location: ActorLocation, config: &FilterConfig, wake: u16) -> Self {
         let mut server_name = match actor.space() {
             Some(space) => [actor.name(), ".", space].concat(),
@@ -170,6 +175,7 @@ impl RouteTarget {
             wake,
             origin: RouteOrigin::default(),
             woke: None,
+            place: AddressPlace::default(),
             filter_state,
             others,
             terms,
@@ -180,6 +186,13 @@ impl RouteTarget {
     /// Returns the target at each of the route's addresses, beginning with this one.
     pub fn all(&self) -> impl Iterator<Item = &Self> + Clone {
         std::iter::once(self).chain(&self.others)
+    }
+
+    /// Returns the time from which a login that takes several requests is sure to keep its
+    /// connection, at any of the route's addresses.
+    #[cold]
+    pub fn takes_logins_from(&self) -> Millis {
+        self.all().map(|one| one.place.settles_at).max().unwrap_or(0)
     }
 
     /// Returns whether the target was encoded for a config that names servers as this one does.
@@ -263,32 +276,30 @@ pub struct CacheHit {
     /// Whether the caller should ask a coordinator for this route again. At most one hit in each
     /// [`REFRESH_INTERVAL`] has this set.
     pub wants_refresh: bool,
-    /// A shortcut by which later requests can find the same route.
-    pub weak_route: WeakRoute,
+    /// How long later requests may use the same route without a search of the cache.
+    pub life: RouteLife,
 }
 
-/// A shortcut to a cached route, which needs no search and no lock. It stops working when the route
-/// is removed or replaced.
-#[derive(Debug, Default)]
-pub struct WeakRoute {
-    target: Weak<RouteTarget>,
+/// The time for which a search of the cache would give the same route, and ask for no refresh. It
+/// can be checked with no lock, and ends early if the route is removed or replaced.
+#[derive(Debug)]
+pub struct RouteLife {
     /// A token that shows whether the cache's entry still exists. It is never upgraded, so it ends
-    /// with the entry, whereas other threads may keep the target for longer.
-    life: Weak<()>,
-    /// The time up to which a search of the cache would give the same route and ask for no refresh.
+    /// with the entry.
+    entry: Weak<()>,
     until: Millis,
 }
 
-impl WeakRoute {
-    /// Returns the route's target, or `None` if the caller has to search the cache instead.
-    pub fn target(&self, now: Millis) -> Option<Arc<RouteTarget>> {
-        (now < self.until && self.life.strong_count() > 0).then(|| self.target.upgrade())?
+impl RouteLife {
+    /// Returns whether the route may still be used without a search of the cache.
+    pub fn lasts(&self, now: Millis) -> bool {
+        now < self.until && self.entry.strong_count() > 0
     }
 }
 
 struct CachedRoute {
     target: Arc<RouteTarget>,
-    /// The token that each [`WeakRoute`] to this entry watches.
+    /// The token that each [`RouteLife`] of this entry watches.
     life: Arc<()>,
     stored: Millis,
     expires: Millis,
@@ -320,11 +331,13 @@ impl RouteCache {
         if wants_refresh {
             entry.refresh_from = now + REFRESH_INTERVAL;
         }
-        // A full cache has to see every use, or it would drop its busy routes with the rest.
-        let until = if is_full { now } else { entry.refresh_from.min(entry.expires) };
-        let (target, life) = (Arc::downgrade(&entry.target), Arc::downgrade(&entry.life));
-        let weak_route = WeakRoute { target, life, until };
-        Some(CacheHit { target: entry.target.clone(), wants_refresh, weak_route })
+        let mut until = entry.refresh_from.min(entry.expires);
+        // A full cache has to see a busy route again before new ones can have pushed it out.
+        if is_full {
+            until = until.min(now + (self.capacity.get() / MOST_NEW_ROUTES_IN_A_MS) as Millis);
+        }
+        let life = RouteLife { entry: Arc::downgrade(&entry.life), until };
+        Some(CacheHit { target: entry.target.clone(), wants_refresh, life })
     }
 
     /// Replaces the endpoint's route with one that is promised until `valid_until`. If that promise

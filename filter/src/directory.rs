@@ -6,7 +6,13 @@
 //! An answer about an intercepted call is the exception. It also rests on who has the caller's
 //! address, so it is renewed by itself, and is never used once it is stale.
 
-use std::{net::IpAddr, sync::Arc};
+use std::{
+    net::IpAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::SeqCst},
+    },
+};
 
 use rouse_proto::{
     ActorId,
@@ -78,13 +84,16 @@ pub struct ResolvedActor {
     pub passive: Vec<PassiveMatcher>,
     /// The rest of the answer, from which every other setting is read.
     pub settings: ResolveResponse,
+    /// The time when an answer about an intercepted call is due to be renewed. Any other answer has
+    /// none, and goes by its version.
+    pub renew_at: Option<Millis>,
 }
 
 impl From<ResolveResponse> for ResolvedActor {
     fn from(mut settings: ResolveResponse) -> Self {
         let passive =
             std::mem::take(&mut settings.passive).into_iter().map(PassiveMatcher::from).collect();
-        Self { actor: settings.actor.parse().ok(), passive, settings }
+        Self { actor: settings.actor.parse().ok(), passive, settings, renew_at: None }
     }
 }
 
@@ -113,6 +122,27 @@ struct CallAnswer {
     next_check: Millis,
 }
 
+/// What a worker needs to know, with no lock, to go on using an answer that it has kept.
+#[derive(Default)]
+pub struct DirectoryStamp {
+    version: AtomicU64,
+    /// The time up to which answers of that version are fresh, and no check is due.
+    until: AtomicU64,
+}
+
+impl DirectoryStamp {
+    /// Returns whether this answer is still fresh, and no check of it is due.
+    pub fn confirms(&self, entry: &ResolvedActor, now: Millis) -> bool {
+        // The time is read first and written last, so a new one is never paired with an old version.
+        match entry.renew_at {
+            Some(renew_at) => now < renew_at,
+            None => {
+                now < self.until.load(SeqCst) && entry.settings.version == self.version.load(SeqCst)
+            }
+        }
+    }
+}
+
 /// The directory's answers to recent queries, and how recently their version was confirmed.
 pub struct DirectoryCache {
     /// Each query's answer, with the version that the answer carried.
@@ -125,12 +155,15 @@ pub struct DirectoryCache {
     /// Whether a query has gone unanswered since `confirmed`. While this is set, old answers are
     /// used with no wait.
     is_unreachable: bool,
+    /// The summary of the fields above, which each worker has a handle to.
+    pub stamp: Arc<DirectoryStamp>,
 }
 
 impl Default for DirectoryCache {
     fn default() -> Self {
         let (entries, calls) = (tables::unbounded(), tables::unbounded());
-        Self { entries, calls, version: 0, confirmed: 0, next_check: 0, is_unreachable: false }
+        let (version, confirmed, next_check, is_unreachable, stamp) = Default::default();
+        Self { entries, calls, version, confirmed, next_check, is_unreachable, stamp }
     }
 }
 
@@ -145,11 +178,12 @@ impl DirectoryCache {
         if !is_current && !self.is_unreachable {
             return DirectoryLookup::Stale(entry.clone());
         }
-        let wants_check = now >= self.next_check;
+        let (entry, wants_check) = (entry.clone(), now >= self.next_check);
         if wants_check {
             self.next_check = now + CHECK_INTERVAL;
+            self.renew_stamp();
         }
-        DirectoryLookup::Fresh { entry: entry.clone(), wants_check }
+        DirectoryLookup::Fresh { entry, wants_check }
     }
 
     fn find_call(&mut self, call: &InterceptedCall, now: Millis) -> DirectoryLookup {
@@ -162,24 +196,17 @@ impl DirectoryCache {
         DirectoryLookup::Fresh { entry: answer.entry.clone(), wants_check }
     }
 
-    /// Returns whether [`Self::find`] would give this same entry as fresh, and ask for no check.
-    pub fn confirms(
-        &mut self,
-        query: &ResolveQuery,
-        entry: &Arc<ResolvedActor>,
-        now: Millis,
-    ) -> bool {
-        let next_check = match &query.call {
-            Some(call) => self.calls.peek(call).map_or(0, |answer| answer.next_check),
-            None => self.next_check,
-        };
-        now < next_check
-            && matches!(self.find(query, now), DirectoryLookup::Fresh { entry: found, .. } if Arc::ptr_eq(&found, entry))
+    fn renew_stamp(&self) {
+        let trusted_until =
+            if self.is_unreachable { Millis::MAX } else { self.confirmed + TRUSTED_FOR };
+        self.stamp.version.store(self.version, SeqCst);
+        self.stamp.until.store(self.next_check.min(trusted_until), SeqCst);
     }
 
     /// Makes every cached answer stale, because a coordinator has shown that one is out of date.
     pub fn distrust(&mut self) {
         (self.version, self.is_unreachable) = (0, false);
+        self.renew_stamp();
     }
 
     /// Stores the answer to a query that was sent at the time `asked`, and returns the new entry.
@@ -203,6 +230,7 @@ impl DirectoryCache {
             (self.version, self.confirmed) = (version, asked);
             self.next_check = self.next_check.max(asked + CHECK_INTERVAL);
         }
+        self.renew_stamp();
         let entry = Arc::new(ResolvedActor::from(answer));
         self.entries.put(query.clone(), (version, entry.clone()));
         // An answer that names no actor is put first in line for eviction, so that made-up hosts
@@ -222,9 +250,9 @@ impl DirectoryCache {
         answer: ResolveResponse,
         asked: Millis,
     ) -> Arc<ResolvedActor> {
-        let entry = Arc::new(ResolvedActor::from(answer));
+        let next_check = asked + CHECK_INTERVAL;
+        let entry = Arc::new(ResolvedActor { renew_at: Some(next_check), ..answer.into() });
         if self.calls.peek(&call).is_none_or(|last| last.asked <= asked) {
-            let next_check = asked + CHECK_INTERVAL;
             self.calls.put(call, CallAnswer { entry: entry.clone(), asked, next_check });
         }
         let is_stale = |(_, oldest): (_, &CallAnswer)| oldest.asked + TRUSTED_FOR < asked;

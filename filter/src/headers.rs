@@ -22,6 +22,8 @@ pub const POLL: &str = "x-rouse-wait";
 pub const TARGET: &str = "x-rouse-target";
 /// The request header by which the filter has Envoy choose the route that speaks HTTP/2.
 pub const USE_HTTP2: &str = "x-rouse-http2";
+/// The request header that sends a request through one of the further clusters for addresses.
+pub const SHARD: &str = "x-rouse-shard";
 /// The handshake header that an HTTP/1 WebSocket server needs, and that HTTP/2 clients do not send.
 pub const WEBSOCKET_KEY: &str = "sec-websocket-key";
 /// The request header in which a gRPC client gives its deadline.

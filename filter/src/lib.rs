@@ -17,6 +17,7 @@
 )]
 
 pub mod activity;
+pub mod addresses;
 pub mod admission_cache;
 pub mod admit;
 pub mod budget;
@@ -41,9 +42,11 @@ pub mod replay_header;
 pub mod request;
 pub mod route_metadata;
 pub mod sample;
+pub mod shortcuts;
 pub mod spread;
 pub mod tables;
 pub mod tunnels;
+pub mod use_counter;
 pub mod wait;
 pub mod wire;
 pub mod worker;

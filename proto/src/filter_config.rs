@@ -209,6 +209,10 @@ pub struct Replay {
     /// The capacity of the route cache, which is 20,000 by default. With 0 the cache is off.
     #[serde(default = "default_cached_routes")]
     pub cached_routes: usize,
+    /// The number of further clusters that the routes choose by `x-rouse-shard`, for a gateway that
+    /// has more than 1,000 addresses in use. There are none by default.
+    #[serde(default)]
+    pub address_shards: u8,
 }
 
 /// The two listeners that a replayed request passes through.

@@ -138,6 +138,19 @@ impl Coordinator {
         (records.report(report.used).await, recalled)
     }
 
+    /// Waits until a worker is asked to release some routes, and returns them. The result is empty
+    /// if that has not happened in `RECALL_WAIT`, or if the replica begins to shut down.
+    pub async fn await_recall(&self, worker: u64) -> Vec<(ActorId, Millis)> {
+        let wait = Duration::from_millis(rouse_proto::timing::RECALL_WAIT);
+        let recalls = timeout(wait, self.replica.route_users.next_recalls(worker));
+        self.replica
+            .draining
+            .run_until_cancelled(recalls)
+            .await
+            .and_then(Result::ok)
+            .unwrap_or_default()
+    }
+
     /// Returns how a worker is to treat the tunnels that it has open to the actor, of which `in_use`
     /// are in use. The result is `None` if that cannot be told just now.
     pub async fn review_tunnels(&self, actor: &ActorId, in_use: TunnelKinds) -> Option<TunnelRule> {

@@ -5,7 +5,10 @@
 //! this table. `request` adds each route that it hands out, reports arrive through the coordinator,
 //! and `sleep::drain` starts a [`Recall`]. The workers' side is `activity.rs` in the filter.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 use rouse_proto::{
@@ -60,12 +63,18 @@ pub struct RouteUsers {
     table: Mutex<UserTable>,
     /// The signal that drains wait on for the next release.
     pub released: Notify,
+    /// The signal that workers' calls wait on for the next recall.
+    recall_has_begun: Notify,
 }
 
 #[derive(Default)]
 struct UserTable {
     actors: HashMap<ActorId, BTreeMap<u64, RouteUser>>,
-    recalled: BTreeSet<ActorId>,
+    /// The actors that are being recalled, each with the workers that have been told so in the
+    /// reply to a wait.
+    recalled: BTreeMap<ActorId, BTreeSet<u64>>,
+    /// The last time at which a passive request may have set out for each actor, if that is recent.
+    last_passive: HashMap<ActorId, Instant>,
 }
 
 /// One worker that may have a route to an actor.
@@ -86,6 +95,15 @@ impl UserTable {
         user.last_heard = Instant::now();
         user
     }
+
+    /// Returns the recalls that the worker has not been told of in the reply to a wait.
+    fn take_recalls(&mut self, worker: u64) -> Vec<(ActorId, Millis)> {
+        let take = |(actor, told): (&ActorId, &mut BTreeSet<u64>)| {
+            let newest_call = self.actors.get(actor)?.get(&worker)?.newest_call;
+            told.insert(worker).then(|| (actor.clone(), newest_call))
+        };
+        self.recalled.iter_mut().filter_map(take).collect()
+    }
 }
 
 impl RouteUsers {
@@ -93,7 +111,7 @@ impl RouteUsers {
     /// being recalled, in which case the call must not get one.
     pub fn add(&self, actor: &ActorId, call: WorkerCall) -> bool {
         let mut table = self.table.lock();
-        if table.recalled.contains(actor) {
+        if table.recalled.contains_key(actor) {
             return false;
         }
         let user = table.user(actor, call.worker);
@@ -115,12 +133,41 @@ impl RouteUsers {
         for (actor, covered) in &report.released {
             let Some(workers) = table.actors.get_mut(actor) else { continue };
             workers.retain(|own, user| *own != worker || user.newest_call > *covered);
+            // A worker does not count passive requests, and may have sent one up to its release.
+            table.last_passive.insert(actor.clone(), Instant::now());
             self.released.notify_waiters();
         }
         let with_newest_call = |actor: &ActorId| {
             Some((actor.clone(), table.actors.get(actor)?.get(&worker)?.newest_call))
         };
-        table.recalled.iter().filter_map(with_newest_call).collect()
+        table.recalled.keys().filter_map(with_newest_call).collect()
+    }
+
+    /// Waits until the worker is asked to release some routes, and returns them. Each recall is
+    /// returned only once. If it is lost, the reply to the worker's next report repeats it.
+    pub async fn next_recalls(&self, worker: u64) -> Vec<(ActorId, Millis)> {
+        loop {
+            let next_recall = self.recall_has_begun.notified();
+            let recalls = self.table.lock().take_recalls(worker);
+            if !recalls.is_empty() {
+                return recalls;
+            }
+            next_recall.await;
+        }
+    }
+
+    /// Notes that a passive request is being given a route to the actor.
+    pub fn note_passive(&self, actor: &ActorId) {
+        self.table.lock().last_passive.insert(actor.clone(), Instant::now());
+    }
+
+    /// Returns how much longer a passive request may be on its way to an actor whose routes have all
+    /// been released.
+    pub fn time_for_passive_requests(&self, actor: &ActorId) -> Duration {
+        let last = self.table.lock().last_passive.get(actor).copied();
+        last.map_or(Duration::ZERO, |last| {
+            ms(timing::COMMIT_TO_SUSPEND).saturating_sub(last.elapsed())
+        })
     }
 
     /// Starts recalling the actor's routes. Returns `None` if one is with a caller that cannot be
@@ -128,13 +175,17 @@ impl RouteUsers {
     pub fn recall<'a>(&'a self, actor: &'a ActorId) -> Option<Recall<'a>> {
         let mut table = self.table.lock();
         let can_ask = table.actors.get(actor).is_none_or(|workers| !workers.contains_key(&UNNAMED));
-        (can_ask && table.recalled.insert(actor.clone()))
-            .then(|| Recall { route_users: self, actor })
+        if !can_ask || table.recalled.contains_key(actor) {
+            return None;
+        }
+        table.recalled.insert(actor.clone(), BTreeSet::new());
+        self.recall_has_begun.notify_waiters();
+        Some(Recall { route_users: self, actor })
     }
 
     /// Returns whether the actor's routes are being recalled.
     pub fn is_recalled(&self, actor: &ActorId) -> bool {
-        self.table.lock().recalled.contains(actor)
+        self.table.lock().recalled.contains_key(actor)
     }
 
     /// Returns how far the workers have got with releasing the actor's routes.
@@ -157,7 +208,7 @@ impl RouteUsers {
         releases
     }
 
-    /// Forgets the route_users of an actor that has been put to sleep, whose routes have all ended.
+    /// Forgets the users of an actor that has been put to sleep, whose routes have all ended.
     pub fn forget(&self, actor: &ActorId) {
         self.table.lock().actors.remove(actor);
     }
@@ -166,7 +217,9 @@ impl RouteUsers {
     pub fn prune(&self, is_awake: impl Fn(&ActorId) -> bool) {
         let is_recent =
             |one: &RouteUser| one.last_heard.elapsed() < ms(timing::RELEASE_REMEMBERED_FOR);
-        self.table.lock().actors.retain(|actor, workers| {
+        let mut table = self.table.lock();
+        table.last_passive.retain(|_, last| last.elapsed() < ms(timing::COMMIT_TO_SUSPEND));
+        table.actors.retain(|actor, workers| {
             workers.values().any(is_recent) || (!workers.is_empty() && is_awake(actor))
         });
     }
@@ -186,6 +239,7 @@ impl Drop for Recall<'_> {
 
 #[cfg(test)]
 mod tests {
+    use futures_util::FutureExt;
     use tokio::time::advance;
 
     use super::*;
@@ -213,6 +267,30 @@ mod tests {
         assert!(route_users.add(&a, WorkerCall::default()) && route_users.recall(&a).is_none());
         route_users.note_report(&releasing(UNNAMED, 99));
         assert_eq!(route_users.releases(&a), Releases::Unanswered);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_waiting_worker_hears_of_its_own_recall_at_once_and_only_once() {
+        let (route_users, a) = (RouteUsers::default(), actor("a"));
+        route_users.add(&a, WorkerCall { worker: 1, sent: 20 });
+        let [mut own, mut other] = [1, 2].map(|worker| Box::pin(route_users.next_recalls(worker)));
+        assert_eq!([(&mut own).now_or_never(), (&mut other).now_or_never()], [None, None]);
+        let _recall = route_users.recall(&a);
+        assert_eq!([own.now_or_never(), other.now_or_never()], [Some(vec![(a.clone(), 20)]), None]);
+        assert_eq!(route_users.next_recalls(1).now_or_never(), None);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn passive_requests_get_their_time_after_a_release_and_after_a_route() {
+        let (route_users, a) = (RouteUsers::default(), actor("a"));
+        route_users.add(&a, WorkerCall { worker: 1, sent: 20 });
+        route_users.note_report(&releasing(1, 20));
+        advance(ms(30)).await;
+        assert_eq!(route_users.time_for_passive_requests(&a), ms(timing::COMMIT_TO_SUSPEND - 30));
+        advance(ms(timing::COMMIT_TO_SUSPEND)).await;
+        assert_eq!(route_users.time_for_passive_requests(&a), Duration::ZERO);
+        route_users.note_passive(&a);
+        assert_eq!(route_users.time_for_passive_requests(&a), ms(timing::COMMIT_TO_SUSPEND));
     }
 
     #[tokio::test(start_paused = true)]

@@ -148,6 +148,9 @@ impl ReplicaState {
                 FenceAnswer::LookAgain => None,
                 FenceAnswer::Stopping => return ActorState::Stopping,
             };
+            if usage != RouteUse::Ordinary && self.config.is_only_replica {
+                self.route_users.note_passive(actor);
+            }
         }
         self.probes.state(endpoint, found, hint).await
     }

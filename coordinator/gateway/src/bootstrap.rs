@@ -102,6 +102,7 @@ impl GatewayConfig {
             // response, so no other one can be trusted there.
             "stale_headers": &STALE_HEADERS[usize::from(substrate == Some(SubstrateApi::V1))..],
             "protocols": if substrate.is_some_and(|api| api != SubstrateApi::V1) { &["http1"][..] } else { &["http1", "http2"] },
+            "shards": (1..=self.address_shards).collect::<Vec<_>>(),
             "removed_headers": self.removed_headers(),
             "reuse_connections": self.addresses_can_be_trusted(),
             "listener_tls": self.tls.listener_tls(&secrets)?,
@@ -196,7 +197,12 @@ impl GatewayConfig {
             // including bodies on their way to actors.
             max_held_bytes: Some(self.max_memory / 2),
             pool_key: Some(if has_actor_tls { PoolKey::FilterState } else { PoolKey::ServerName }),
-            replay: Some(Replay { listener, buffer_bytes: REPLAY_BUFFER_BYTES, cached_routes }),
+            replay: Some(Replay {
+                listener,
+                buffer_bytes: REPLAY_BUFFER_BYTES,
+                cached_routes,
+                address_shards: self.address_shards,
+            }),
             connect_port: self.passes_tunnels_on().then_some(connect_port),
             path_pattern: self.path_pattern.clone(),
             pass_header: self.pass_header.clone(),

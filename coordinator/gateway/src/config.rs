@@ -131,6 +131,9 @@ pub struct GatewayConfig {
     /// Routes cached by each Envoy worker; 0 turns the cache off
     #[arg(long, value_name = "N", default_value = "20000", value_parser = clap::value_parser!(u32).range(..=1_000_000))]
     pub(crate) cached_routes: u32,
+    /// Further clusters for actors' addresses, used once there are over 1,000 addresses
+    #[arg(long, value_name = "N", default_value = "8", value_parser = clap::value_parser!(u8).range(..=64))]
+    pub(crate) address_shards: u8,
     /// Envoy's heap limit, near which it sheds new requests
     #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = values::memory)]
     pub(crate) max_memory: u64,

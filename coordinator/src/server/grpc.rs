@@ -14,10 +14,10 @@ use rouse_core::{
 use rouse_proto::{
     ActorId, Endpoint, LARGEST_CONTEXT, Reason, SERVICE,
     v1::{
-        DESCRIPTORS, Draining, ListAsleepRequest, ListAsleepResponse, Mode, PeekRequest,
-        PeekResponse, Presence, Refusal, ReportRequest, ReportResponse, ResolveRequest,
-        ResolveResponse, ReviewTunnelsRequest, ReviewTunnelsResponse, Route, SleepRequest,
-        SleepResponse, WakeRequest, WakeResponse,
+        AwaitRecallRequest, AwaitRecallResponse, DESCRIPTORS, Draining, ListAsleepRequest,
+        ListAsleepResponse, Mode, PeekRequest, PeekResponse, Presence, Refusal, ReportRequest,
+        ReportResponse, ResolveRequest, ResolveResponse, ReviewTunnelsRequest,
+        ReviewTunnelsResponse, Route, SleepRequest, SleepResponse, WakeRequest, WakeResponse,
         coordinator_server::{self, CoordinatorServer},
         wake_response,
     },
@@ -223,6 +223,16 @@ impl coordinator_server::Coordinator for GrpcService {
         let recalled =
             recalled.into_iter().map(|(actor, call)| (actor.to_string(), call)).collect();
         Ok(Response::new(ReportResponse { stored, recalled }))
+    }
+
+    async fn await_recall(
+        &self,
+        request: Request<AwaitRecallRequest>,
+    ) -> GrpcResult<AwaitRecallResponse> {
+        let recalled = self.0.coordinator.await_recall(request.into_inner().worker).await;
+        let recalled =
+            recalled.into_iter().map(|(actor, call)| (actor.to_string(), call)).collect();
+        Ok(Response::new(AwaitRecallResponse { recalled }))
     }
 
     async fn list_asleep(

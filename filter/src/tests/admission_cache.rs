@@ -8,7 +8,7 @@ use super::{
     worker::route,
     *,
 };
-use crate::{admission_cache::AdmissionCache, directory::ResolveQuery, host::Pairs};
+use crate::{admission_cache::AdmissionCache, host::Pairs};
 
 /// Each of these headers changes a request's admission under some config below.
 const HEADERS: [(&str, &str); 27] = [
@@ -101,8 +101,7 @@ fn a_cached_admission_gives_what_admission_would() {
                     followed.set(followed.get() + 1);
                 }
                 if let Admission::Serve(request) = admission {
-                    let directory_answer = entry.clone().map(|entry| (naming.query, entry));
-                    admissions.note(&config, &head, headers, &request, directory_answer);
+                    admissions.note(&config, &head, headers, &request, entry.clone());
                 }
             }
         }
@@ -119,9 +118,8 @@ fn each_way_to_name_an_actor_is_cached_beside_rules_that_do_not_apply() {
     for name in [HOST, (":path", "/to/a/x"), ("x-actor", "a")] {
         let headers = &mock::headers(&[HOST, name]);
         let head = RequestHead::read(headers.pairs(), config.actor_header.as_deref());
-        let directory_answer = (ResolveQuery::default(), entry.clone());
         let mut admissions = AdmissionCache::default();
-        admissions.note(&config, &head, headers, &request, Some(directory_answer));
+        admissions.note(&config, &head, headers, &request, Some(entry.clone()));
         assert!(admissions.find(&config, &head, headers).is_some(), "{name:?}");
     }
 }

@@ -58,9 +58,9 @@ fn a_bookmark_ends_with_its_route_while_another_request_still_has_the_target() {
         let mut cache = cache_of(2);
         put(&mut cache, 0, "old", NOW + 5000, NOW);
         let hit = cache.get(&actor(0), NOW).unwrap();
-        assert_eq!(hit.weak_route.target(NOW).as_ref(), Some(&hit.target));
+        assert!(hit.life.lasts(NOW));
         end(&mut cache);
-        assert_eq!(hit.weak_route.target(NOW), None);
+        assert!(!hit.life.lasts(NOW));
     }
 }
 

@@ -15,6 +15,8 @@ fn a_connection_login_gets_its_clients_own_pool_also_from_the_cache_and_in_a_rep
         valid_ms: 60_000,
         ..Route::default()
     })));
+    // A login waits for Envoy to take note of a new address.
+    envoy.pass(200);
     for (connection, credentials, is_private) in [
         (7, "NTLM TlRM", true),
         (8, "Basic YTpi", false),

@@ -82,6 +82,8 @@ pub struct MockRecord {
     pub calls: Vec<SentCall>,
     /// The reports that have not been answered yet.
     pub reports: Vec<(CallId, ReportRequest)>,
+    /// The calls to `AwaitRecall` that have not been answered yet.
+    pub recall_waits: Vec<CallId>,
     /// The reviews of tunnels that have not been answered yet.
     pub reviews: Vec<(CallId, ReviewTunnelsRequest)>,
     /// The part of a body that is passing.
@@ -159,6 +161,10 @@ impl Host for Mock {
         record.last_id += 1;
         if method == "Report" {
             record.reports.push((record.last_id, ReportRequest::decode(message).unwrap()));
+            return Some(record.last_id);
+        }
+        if method == "AwaitRecall" {
+            record.recall_waits.push(record.last_id);
             return Some(record.last_id);
         }
         if method == "ReviewTunnels" {
@@ -408,6 +414,14 @@ impl Envoy {
             self.worker.on_answer(*id, Some(&response.encode_to_vec()));
         }
         reports.into_iter().map(|(_, report)| report).collect()
+    }
+
+    /// Ends the one open wait for a recall, with a recall of `demo/a` if a call's time is given.
+    pub fn answer_recall_wait(&mut self, newest_call: Option<Millis>) {
+        let [id] = std::mem::take(&mut self.record().recall_waits).try_into().unwrap();
+        let recalled = newest_call.map(|call| ("demo/a".into(), call)).into_iter().collect();
+        let response = rouse_proto::v1::AwaitRecallResponse { recalled };
+        self.worker.on_answer(id, Some(&response.encode_to_vec()));
     }
 
     pub fn pass(&mut self, time: Millis) {

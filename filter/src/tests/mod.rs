@@ -2,6 +2,7 @@
 //! wasm32 under Node, where a `usize` has 32 bits as it does in Envoy.
 
 mod activity;
+mod addresses;
 mod admission_cache;
 mod admit;
 mod browsers;
@@ -18,6 +19,8 @@ mod interception;
 mod mock;
 mod ports_and_paths;
 mod recall;
+mod shared_calls;
+mod shortcuts;
 mod spread;
 mod tunnels;
 mod wait;

@@ -78,3 +78,37 @@ fn a_reply_that_was_on_its_way_during_a_recall_is_neither_used_nor_cached() {
     assert!(envoy.answer(route(20_000)).message.sent_ms > sent);
     assert!(!envoy.stream(slow).is_paused);
 }
+
+#[test]
+fn a_recall_is_awaited_and_is_answered_in_the_tick_after_the_last_request_has_ended() {
+    for ends_last in [0, 1] {
+        let envoy = &mut envoy();
+        let looked_up = envoy.request(&[HOST]);
+        let sent = envoy.answer(route(20_000)).message.sent_ms;
+        let streams = [looked_up, envoy.request(&[HOST])];
+        next_releases(envoy, None);
+        envoy.answer_recall_wait(Some(sent));
+        envoy.end(streams[1 - ends_last]);
+        envoy.pass(10);
+        let reports = envoy.answer_reports_with(ReportResponse::default());
+        assert!(reports.iter().all(|report| report.released.is_empty()));
+
+        envoy.end(streams[ends_last]);
+        let ended = envoy.record().now;
+        assert_eq!(next_releases(envoy, None), [sent]);
+        assert_eq!(envoy.record().now, ended + 10);
+    }
+}
+
+#[test]
+fn a_wait_that_brings_no_recall_is_not_repeated_at_once() {
+    let envoy = &mut envoy();
+    envoy.request(&[HOST]);
+    envoy.answer(route(20_000));
+    envoy.pass(10);
+    envoy.answer_recall_wait(None);
+    envoy.pass(REPORT_PERIOD - 10);
+    assert_eq!(envoy.record().recall_waits.len(), 0);
+    envoy.pass(2 * REPORT_PERIOD);
+    assert_eq!(envoy.record().recall_waits.len(), 1);
+}

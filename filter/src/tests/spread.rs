@@ -41,6 +41,8 @@ fn cached_requests_are_spread_evenly_but_a_connections_login_stays_in_one_place(
         counts.len() == 3 && counts.values().all(|count| (250..350).contains(count)),
         "{counts:?}"
     );
+    // A login waits for Envoy to take note of new addresses.
+    envoy.pass(200);
     let logins: Vec<_> =
         (0..20).map(|_| send(&mut envoy, &[("authorization", "NTLM TlRM")])).collect();
     assert!(logins.iter().all(|address| *address == logins[0]));

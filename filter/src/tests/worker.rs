@@ -297,6 +297,8 @@ fn whatever_happens_each_request_is_counted_once_and_leaves_nothing_behind() {
         open.into_iter().for_each(|id| envoy.end(id));
         envoy.pass(30);
         assert_eq!(envoy.metric("held_body_bytes"), 0);
+        // The counter of a cached route is kept for 5 s after the report that finds its last use.
+        envoy.pass(5000 + 2 * rouse_proto::timing::REPORT_PERIOD);
         let record = envoy.record();
         assert!(!record.is_ticking && record.calls.iter().all(|call| call.stream.is_none()));
         let ends = record

@@ -46,6 +46,7 @@ unsafe extern "C" {
 unsafe extern "C" {
     fn proxy_on_configure(context: u32, size: usize) -> bool;
     fn proxy_on_delete(context: u32);
+    fn proxy_on_queue_ready(context: u32, queue: u32);
     fn proxy_on_grpc_close(context: u32, token: u32, status: u32);
 }
 
@@ -124,6 +125,18 @@ thread_local! {
 pub fn cancel_call(token: u32) {
     let _ = hostcalls::cancel_grpc_call(token);
     CANCELLED_CALLS.with_borrow_mut(|tokens| tokens.push(token));
+}
+
+/// Has the calls that the current callback goes on to make answered to this root context. It must be
+/// called only from a request's callback.
+///
+/// The SDK gives an answer to the context whose callback made the call, and drops it if that request
+/// has ended, even if the call was for another. It changes that context only to run a callback, so
+/// this runs one that does nothing.
+pub fn answer_later_calls_to(root: u32) {
+    // SAFETY: this is a safe function in the SDK. It borrows only the root contexts, which a request's
+    // callback does not.
+    unsafe { proxy_on_queue_ready(root, 0) };
 }
 
 /// Deletes a context, and then makes the SDK forget the calls that have been cancelled.

@@ -21,7 +21,7 @@ use crate::{
 proxy_wasm::main! {{
     proxy_wasm::set_log_level(LogLevel::Warn);
     tables::seed(abi::random_seed());
-    proxy_wasm::set_root_context(|_| Box::new(Root(None)));
+    proxy_wasm::set_root_context(|id| Box::new(Root { id, worker: None }));
 }}
 
 /// A configuration's worker, which its root context shares with the contexts of its requests.
@@ -43,7 +43,10 @@ impl SharedWorker {
 }
 
 /// The context of one configuration. It has a worker once Envoy has configured it.
-struct Root(Option<SharedWorker>);
+struct Root {
+    id: u32,
+    worker: Option<SharedWorker>,
+}
 
 impl RootContext for Root {
     fn on_configure(&mut self, size: usize) -> bool {
@@ -54,7 +57,7 @@ impl RootContext for Root {
                 Ok(Worker::new(WasmHost::new(&config.coordinator)?, config, shared))
             });
         match worker {
-            Ok(worker) => self.0 = Some(SharedWorker(Rc::new(RefCell::new(worker)))),
+            Ok(worker) => self.worker = Some(SharedWorker(Rc::new(RefCell::new(worker)))),
             Err(message) => {
                 abi::log(LogLevel::Error, &format!("bad rouse filter configuration: {message}"));
                 return false;
@@ -64,13 +67,13 @@ impl RootContext for Root {
     }
 
     fn on_tick(&mut self) {
-        if let Some(worker) = &self.0 {
+        if let Some(worker) = &self.worker {
             worker.with(Worker::on_tick);
         }
     }
 
     fn create_http_context(&self, id: u32) -> Option<Box<dyn HttpContext>> {
-        Some(Box::new(WasmStream { id, worker: self.0.clone()? }))
+        Some(Box::new(WasmStream { id, root: self.id, worker: self.worker.clone()? }))
     }
 
     fn get_type(&self) -> Option<ContextType> {
@@ -79,9 +82,9 @@ impl RootContext for Root {
 }
 
 impl Context for Root {
-    // The answers to calls that were made from the tick come here, whichever request they were for.
+    // The answers to calls that were made from the tick or after an answer come here, whichever request they were for.
     fn on_grpc_call_response(&mut self, call: u32, status: u32, size: usize) {
-        if let Some(worker) = &self.0 {
+        if let Some(worker) = &self.worker {
             worker.on_answer(call, status, size);
         }
     }
@@ -90,7 +93,7 @@ impl Context for Root {
     fn on_http_call_response(&mut self, call: u32, header_count: usize, _: usize, _: usize) {
         let read = || abi::header_map(MapType::HttpCallResponseHeaders);
         let response = wire::Serialized(if header_count > 0 { read() } else { Vec::new() });
-        if let Some(worker) = &self.0 {
+        if let Some(worker) = &self.worker {
             worker.with(|worker| worker.on_probe_answer(call, &response));
         }
     }
@@ -99,6 +102,8 @@ impl Context for Root {
 /// The context of one request. The SDK drops it when the request has ended.
 struct WasmStream {
     id: StreamId,
+    /// The id of the root context that made this one.
+    root: u32,
     worker: SharedWorker,
 }
 
@@ -140,6 +145,8 @@ impl HttpContext for WasmStream {
 
 impl Context for WasmStream {
     fn on_grpc_call_response(&mut self, call: u32, status: u32, size: usize) {
+        // An answer can lead to a call for other requests, which has to outlast this one.
+        abi::answer_later_calls_to(self.root);
         self.worker.on_answer(call, status, size);
     }
 }

@@ -2,7 +2,7 @@
 //! cache and the directory's answer. `requests` calls it for each request from a client, and
 //! [`crate::admit`] makes the decision.
 
-use std::sync::Arc;
+use std::{rc::Rc, sync::Arc};
 
 use super::{
     requests::{Flow, IncomingRequest, RequestStart},
@@ -10,11 +10,11 @@ use super::{
 };
 use crate::{
     admit::{Admission, ArrivingRequest},
-    cache::RouteTarget,
     directory::{DirectoryLookup, ResolvedActor},
     host::{Host, Pairs},
     request::ActorRequest,
     route_metadata::RouteMetadata,
+    shortcuts::RouteShortcut,
 };
 
 /// A request's unparsed metadata: first its virtual host's, if routes inherit that, and then its
@@ -45,15 +45,16 @@ impl<H: Host> Worker<H> {
     pub(super) fn admit_from_cache(
         &self,
         incoming: &IncomingRequest<H::Pairs>,
-    ) -> Option<(ActorRequest, Option<Arc<RouteTarget>>)> {
+    ) -> Option<(ActorRequest, Option<Rc<RouteShortcut>>)> {
         let IncomingRequest { head, headers, start: RequestStart { time, .. }, .. } = *incoming;
         let cached = self.admissions.find(&self.config, head, headers)?;
-        if let Some((query, entry)) = cached.directory_answer.as_deref()
-            && !self.shared.lock().directory.confirms(query, entry, time)
+        if let Some(entry) = &cached.directory_answer
+            && !self.directory_stamp.confirms(entry, time)
         {
             return None;
         }
-        Some((cached.to_request(head, time), cached.route.target(time)))
+        let route = cached.route.as_ref().filter(|route| route.works(time));
+        Some((cached.to_request(head, time), route.cloned()))
     }
 
     /// Runs a full admission, caches the result if it can, and acts on it. The request may first be
@@ -98,8 +99,7 @@ impl<H: Host> Worker<H> {
         if let Admission::Serve(request) = &admission
             && metadata.is_empty()
         {
-            let directory_answer = entry.clone().map(|entry| (naming.query, entry));
-            self.admissions.note(&config, head, headers, request, directory_answer);
+            self.admissions.note(&config, head, headers, request, entry.clone());
         }
         self.act_on(admission, incoming, entry.as_deref())
     }

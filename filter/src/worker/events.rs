@@ -38,7 +38,7 @@ impl<H: Host> Worker<H> {
         }
         let body = body.unwrap_or_default();
         match purpose {
-            CallPurpose::Request(stream) => self.on_held_event(stream, HeldEvent::Answered(body)),
+            CallPurpose::Request(stream) => self.on_request_answer(stream, call, body, now),
             CallPurpose::DirectoryCheck { query, called } => {
                 drop(self.store_directory_answer(&query, body, called))
             }
@@ -60,6 +60,7 @@ impl<H: Host> Worker<H> {
                 }
             }
             CallPurpose::Report(batch) => self.on_report_answer(&batch, body, now),
+            CallPurpose::AwaitRecall { called } => self.on_recall(body, called, now),
             CallPurpose::ListAsleep { called, .. } => self.end_streams_of_sleepers(body, called),
             CallPurpose::TunnelWake(_, wake) => self.on_tunnel_wake_answer(&wake, body, now),
             CallPurpose::ReviewTunnels { called } => self.on_tunnel_rules(body, called, now),

@@ -81,6 +81,7 @@ impl<H: Host> Worker<H> {
             second_chance,
             trace,
             call: None,
+            ticket: None,
             due: 0,
             size_check_at: None,
             cost: 0,
@@ -91,6 +92,7 @@ impl<H: Host> Worker<H> {
         });
         self.begin_doubt(stream, &mut held, start.time);
         let step = self.admit_body(stream, &mut held, now).map_or_else(WaitStep::Refuse, |()| step);
+        let step = self.share_call(stream, &mut held, step, now);
         self.take_step(stream, held, step, now);
         Flow::Pause
     }
@@ -103,6 +105,10 @@ impl<H: Host> Worker<H> {
         }
         let Some(mut held) = self.held.remove(&stream) else { return };
         let now = self.host.now();
+        let ends_pause = matches!(event, HeldEvent::Answered(_) | HeldEvent::RetryIsDue);
+        if held.ticket.take_if(|_| ends_pause).is_some() {
+            self.retries.remove(&(held.due, stream));
+        }
         if matches!(event, HeldEvent::Answered(_)) {
             held.call = None;
             self.peeks.remove(&(held.due, stream));
@@ -203,7 +209,8 @@ impl<H: Host> Worker<H> {
                     };
                     let purpose = CallPurpose::Request(stream);
                     held.call = self.call(method, &message, &held.trace, timeout, purpose);
-                    if held.call.is_some() {
+                    if let Some(call) = held.call {
+                        self.shared_calls.note_call(&held, call);
                         held.due = peek_time(now, timeout);
                         self.peeks.insert((held.due, stream));
                         break;
@@ -274,7 +281,11 @@ impl<H: Host> Worker<H> {
             self.answer(LocalReply::empty(204), "ready");
             return Break(());
         }
-        if !self.note_sent(stream, request, &target, now) {
+        let is_early_login = request.client.is_some() && now < target.takes_logins_from();
+        if is_early_login && !target.place.is_new && target.takes_logins_from() < request.deadline {
+            return Continue(WaitStep::Pause { until: target.takes_logins_from() });
+        }
+        if !self.note_sent(stream, request, &target, None, now) {
             return Continue(held.wait.on_time(now));
         }
         if let Err(reason) = self.route(request, &target) {

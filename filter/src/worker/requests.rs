@@ -2,7 +2,7 @@
 //! headers, and its end. A request whose admission and route are both cached is sent on from here
 //! with no pause.
 
-use std::{ops::ControlFlow, sync::Arc};
+use std::{ops::ControlFlow, rc::Rc, sync::Arc};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use rouse_proto::{
@@ -17,12 +17,12 @@ use super::{
 use crate::{
     Millis,
     admit::{Admission, form, readmit},
-    cache::RouteTarget,
     directory::ResolvedActor,
     headers::{self, RequestHead, ResponseHead},
     host::{Host, Pairs, StreamId},
     lookalikes::is_lookalike,
     request::ActorRequest,
+    shortcuts::RouteShortcut,
 };
 
 /// What the host has to tell Envoy when one of a request's callbacks returns.
@@ -149,7 +149,7 @@ impl<H: Host> Worker<H> {
         &mut self,
         incoming: &IncomingRequest<H::Pairs>,
         mut request: ActorRequest,
-        known: Option<Arc<RouteTarget>>,
+        known: Option<Rc<RouteShortcut>>,
     ) -> Flow {
         let IncomingRequest { stream, head, cluster, now, .. } = *incoming;
         if !head.rouse_headers.is_empty() || !head.odd_names.is_empty() || head.is_websocket {
@@ -168,11 +168,13 @@ impl<H: Host> Worker<H> {
             self.note_replay(stream, &request, now);
         }
 
-        let target = known.or_else(|| self.cached_target(&request, head, now));
-        let Some(target) = target.filter(|target| {
+        let route = known.or_else(|| self.cached_route(&request, head, now));
+        let Some(route) = route.filter(|route| {
+            let RouteShortcut { target, counter, .. } = &**route;
             (target.woke.is_none()
                 || self.unproven_cluster(&request.actor, cluster, target, now).is_none())
-                && self.note_sent(stream, &request, target, now)
+                && (request.client.is_none() || now >= target.takes_logins_from())
+                && self.note_sent(stream, &request, target, counter.as_ref(), now)
         }) else {
             // A request that Envoy will answer by itself needs no actor. It is still held under
             // `existing` routing, where a control plane may answer for a service only until that is
@@ -183,7 +185,7 @@ impl<H: Host> Worker<H> {
             }
             return self.hold(incoming, request, None);
         };
-        if let Err(reason) = self.route(&request, &target) {
+        if let Err(reason) = self.route(&request, &route.target) {
             self.refuse(reason, request.form, None, None);
             return Flow::Pause;
         }

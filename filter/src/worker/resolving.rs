@@ -45,7 +45,16 @@ impl<H: Host> Worker<H> {
         query: &ResolveQuery,
         now: Millis,
     ) -> DirectoryLookup {
+        let kept = self.shortcuts.answers.get(query);
+        if let Some(entry) = kept.filter(|entry| self.directory_stamp.confirms(entry, now)) {
+            return DirectoryLookup::Fresh { entry: entry.clone(), wants_check: false };
+        }
         let lookup = self.shared.lock().directory.find(query, now);
+        if let DirectoryLookup::Fresh { entry, .. } = &lookup
+            && entry.actor.is_some()
+        {
+            self.shortcuts.answers.put(query.clone(), entry.clone());
+        }
         if let DirectoryLookup::Fresh { wants_check: true, .. } = lookup {
             self.shared.lock().checks.push(query.clone());
             self.keep_ticking();

@@ -2,7 +2,7 @@
 //! date. `requests` uses it for cached routes, and `holding` and `events` for the routes that
 //! coordinators send.
 
-use std::sync::Arc;
+use std::{rc::Rc, sync::Arc};
 
 use rouse_proto::{
     ActorId, Endpoint, PortName, Reason,
@@ -13,12 +13,13 @@ use rouse_proto::{
 use super::{counters::CounterKind, state::Worker};
 use crate::{
     Millis,
-    cache::RouteTarget,
+    cache::{CacheHit, RouteTarget},
     headers::{self, RequestHead},
     host::Host,
     local_reply::ReplyForm,
     replay_header::ReplayHeader,
     request::ActorRequest,
+    shortcuts::RouteShortcut,
     spread,
     wait::GrantedRoute,
 };
@@ -30,29 +31,49 @@ impl<H: Host> Worker<H> {
     /// routing, a request that cannot be replayed gets `None`. So does a replay, which also removes
     /// the route that failed it.
     #[inline(never)]
-    pub(super) fn cached_target(
+    pub(super) fn cached_route(
         &mut self,
         request: &ActorRequest,
         head: &RequestHead,
         now: Millis,
-    ) -> Option<Arc<RouteTarget>> {
-        let mut shared = self.shared.lock();
-        let (cache, endpoint) = (shared.cache.as_mut()?, request.endpoint());
+    ) -> Option<Rc<RouteShortcut>> {
+        let endpoint = request.endpoint();
         if let Some(failed) = &request.failed_address {
-            cache.remove_address(&endpoint, failed);
+            self.shared.lock().cache.as_mut()?.remove_address(&endpoint, failed);
             return None;
         }
         let may_use = request.replayable
             || (self.config.routing == Routing::Existing && request.form != ReplyForm::Poll);
-        let hit = may_use.then(|| cache.get(&endpoint, now))??;
+        let route = match may_use.then(|| self.shortcuts.routes.get(&endpoint))? {
+            Some(route) if route.works(now) => route.clone(),
+            _ => self.search_cache(endpoint, request, head, now)?,
+        };
+        self.admissions.note_route(&self.config, head, request, &route);
+        Some(route)
+    }
+
+    /// Looks for a route in the shared cache, and makes a shortcut to it for later requests.
+    #[cold]
+    fn search_cache(
+        &mut self,
+        endpoint: Endpoint,
+        request: &ActorRequest,
+        head: &RequestHead,
+        now: Millis,
+    ) -> Option<Rc<RouteShortcut>> {
+        let shared = &mut *self.shared.lock();
+        let CacheHit { target, wants_refresh, life } =
+            shared.cache.as_mut()?.get(&endpoint, now)?;
         // The refresh is sent from the tick, since a call made for this request would end with it.
-        if hit.wants_refresh && shared.refreshes.len() < LONGEST_REFRESH_QUEUE {
-            shared.refreshes.push_back((endpoint, refresh(request, head)));
+        if wants_refresh && shared.refreshes.len() < LONGEST_REFRESH_QUEUE {
+            shared.refreshes.push_back((endpoint.clone(), refresh(request, head)));
             self.counters.add(CounterKind::Refresh);
         }
-        drop(shared);
-        self.admissions.note_route(&self.config, head, request, hit.weak_route);
-        Some(hit.target)
+        let new_counter = || shared.activity.counter(&endpoint.actor, target.origin, now);
+        let counter = life.lasts(now).then(new_counter).flatten();
+        let route = Rc::new(RouteShortcut { target, life, counter });
+        self.shortcuts.routes.put(endpoint, route.clone());
+        Some(route)
     }
 
     /// Queues a `Wake` that stands in for a request: it counts as use, and starts a resume if the
@@ -84,6 +105,13 @@ impl<H: Host> Worker<H> {
             RouteTarget::new(actor, location, &self.config, shared.wakes.number(actor));
         target.origin = origin;
         let is_existing = self.config.routing == Routing::Existing;
+        if !is_existing {
+            let shards = self.config.replay.as_ref().map_or(0, |replay| replay.address_shards);
+            target.place = shared.addresses.place(&target.address, shards, now);
+            for other in &mut target.others {
+                other.place = shared.addresses.place(&other.address, shards, now);
+            }
+        }
         target.woke = last_wake.age.filter(|_| is_existing).map(|age| now.saturating_sub(age));
         let valid_until = if is_existing && !origin.is_managed { 0 } else { valid_until };
         let (target, is_released) =
@@ -132,6 +160,9 @@ impl<H: Host> Worker<H> {
             true => target,
             false => self.choose(target, request),
         };
+        if target.place.shard > 0 {
+            self.name_shard(target.place.shard);
+        }
         self.host
             .set_request_header(headers::REPLAY, &ReplayHeader::write(request, &target.address));
         if self.config.pool_key == Some(PoolKey::FilterState) && target.wake > 0 {
@@ -147,6 +178,12 @@ impl<H: Host> Worker<H> {
             return Err(Reason::StaleRoute);
         }
         Ok(())
+    }
+
+    /// Sets the header by which Envoy chooses the cluster that has the request's address.
+    #[cold]
+    fn name_shard(&self, shard: u8) {
+        self.host.set_request_header(headers::SHARD, itoa::Buffer::new().format(shard));
     }
 
     #[inline(never)]

@@ -20,6 +20,7 @@ use rouse_proto::{
 use crate::{
     Millis,
     activity::Activity,
+    addresses::Addresses,
     budget::BodyLedger,
     cache::{RouteCache, WakeNumbers},
     destination::Destinations,
@@ -40,8 +41,16 @@ impl<T> Lock<T> {
 
     /// Locks the mutex, even if a panic has poisoned it.
     pub fn lock(&self) -> MutexGuard<'_, T> {
+        #[cfg(test)]
+        LOCKS_TAKEN.set(LOCKS_TAKEN.get() + 1);
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+#[cfg(test)]
+thread_local! {
+    /// The number of times that this thread has taken a [`Lock`].
+    pub static LOCKS_TAKEN: std::cell::Cell<usize> = const { std::cell::Cell::new(0) };
 }
 
 /// The coordinators' cluster, their authority, the route cache's capacity and whether the routing is
@@ -63,6 +72,7 @@ pub struct SharedState {
     /// The route cache, or `None` if `address` routing has no replay or `cached_routes` is 0.
     pub(super) cache: Option<RouteCache>,
     pub(super) wakes: WakeNumbers,
+    pub(super) addresses: Addresses,
     pub(super) ledger: BodyLedger,
     pub(super) activity: Activity,
     pub(super) tunnels: Tunnels,

@@ -19,6 +19,7 @@ use super::{
     requests::RequestStart,
     resolving::PendingResolve,
     shared::{Lock, SharedState},
+    shared_calls::{SharedCalls, Ticket},
     sorting::{PassedStreams, UnsortedRequest},
     tunnelling::TunnelStreams,
 };
@@ -27,11 +28,12 @@ use crate::{
     activity::{Batch, OpenStream},
     admission_cache::AdmissionCache,
     destination::RecentRoutes,
-    directory::ResolveQuery,
+    directory::{DirectoryStamp, ResolveQuery},
     host::{CallId, CoordinatorCluster, GrpcCall, Host, MetricId, StreamId},
     local_reply::ReplyForm,
     obstacles::Obstacles,
     sample::ResponseSample,
+    shortcuts::Shortcuts,
     tunnels::TunnelWake,
     wait::WakeWait,
 };
@@ -79,6 +81,10 @@ pub struct Worker<H> {
     /// Whether the config asks for tunnels to be watched, and this build can do that.
     pub(super) watches_tunnels: bool,
     pub(super) admissions: AdmissionCache,
+    pub(super) shortcuts: Shortcuts,
+    /// The stamp of the directory's cache in `shared`, which is read with no lock.
+    pub(super) directory_stamp: Arc<DirectoryStamp>,
+    pub(super) shared_calls: SharedCalls,
     pub(super) obstacles: Obstacles,
     pub(super) counters: Counters,
     /// The gauge of the bytes that bodies have taken of their budget in the whole Envoy.
@@ -104,6 +110,8 @@ pub(super) struct HeldRequest {
     pub trace: Vec<(&'static str, Vec<u8>)>,
     /// The call that is under way for the request, if there is one.
     pub call: Option<CallId>,
+    /// The request's ticket, while it waits to be served by another request's call.
+    pub ticket: Option<Ticket>,
     /// The request's time in `peeks` while it has a call, and otherwise in `retries`.
     pub due: Millis,
     /// The request's time in `size_checks`, if it is in that queue.
@@ -144,6 +152,8 @@ pub(super) enum CallPurpose {
     Peek(StreamId, ActorId),
     /// A `Report` of this batch.
     Report(Batch),
+    /// An `AwaitRecall`, which a coordinator keeps open until it wants a route back.
+    AwaitRecall { called: Millis },
     /// A `ListAsleep` for the passive streams, made through the oldest of them.
     ListAsleep { stream: StreamId, called: Millis },
     /// A `Wake` for a client's bytes in a tunnel, made through that tunnel unless it is a repeat.
@@ -167,6 +177,7 @@ impl<H: Host> Worker<H> {
         if config.watch_tunnels && !host.sees_bodies() {
             host.warn_once(CANNOT_WATCH);
         }
+        let directory_stamp = shared.lock().directory.stamp.clone();
         Self {
             id,
             shared,
@@ -189,6 +200,9 @@ impl<H: Host> Worker<H> {
             tunnels: TunnelStreams::default(),
             watches_tunnels: config.watch_tunnels && host.sees_bodies(),
             admissions: AdmissionCache::default(),
+            shortcuts: Shortcuts::default(),
+            directory_stamp,
+            shared_calls: SharedCalls::default(),
             obstacles: Obstacles::default(),
             counters: Counters::define(&host),
             held_bytes: host.define_gauge("rouse.filter.held_body_bytes"),
@@ -247,6 +261,7 @@ impl<H: Host> Worker<H> {
             | CallPurpose::DirectoryCheck { .. }
             | CallPurpose::PresenceCheck { .. }
             | CallPurpose::Probe(_)
+            | CallPurpose::AwaitRecall { .. }
             | CallPurpose::Report(_) => None,
         };
         let cluster = CoordinatorCluster::Usual;

@@ -23,6 +23,9 @@ mod store;
 #[path = "../../../filter/src/tunnels.rs"]
 mod tunnel_table;
 mod tunnels;
+#[allow(dead_code, reason = "a closed counter is found by trying it here")]
+#[path = "../../../filter/src/use_counter.rs"]
+mod use_counter;
 mod world;
 
 // The filter's files take their hash tables from this path.

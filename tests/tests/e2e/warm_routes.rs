@@ -1,7 +1,11 @@
 //! The route cache, and what it may never do.
 
+use std::net::Ipv4Addr;
+
+use futures_util::{StreamExt, stream};
 use rouse_proto::Reason;
 use rouse_tests::{
+    client::connect_http2,
     platform::Reply,
     stack::{Plan, Stack},
     wait::{ms, until},
@@ -126,5 +130,47 @@ async fn the_cache_is_bounded_and_unknown_names_leave_nothing_behind() {
     for replica in &stack.replicas {
         assert_eq!(replica.status().await["resumes"], serde_json::json!([]));
         assert!(replica.process.log().lines().count() < 250, "each name was logged");
+    }
+}
+
+#[tokio::test]
+async fn past_a_thousand_addresses_further_ones_are_served_and_replayed_through_shards() {
+    let (serve, envoy) = (&["--ready-check=none"], &["--waiting-page"]);
+    let stack = Plan { serve, envoy, ..Plan::default() }.start().await;
+    // A waiting page's poll gets a route, and sends nothing to its address.
+    let http2 = connect_http2(stack.envoy.address).await;
+    let poll = async |number: u32| {
+        let actor = format!("many/n{number}");
+        stack.platform.place(&actor, (Ipv4Addr::from(0x7f01_0000 + number), 1).into(), true);
+        let reply = stack.get(&actor).header("x-rouse-wait", "1").over(&http2).send().await;
+        assert_eq!(reply.status, 204);
+    };
+    stream::iter(0..1000).for_each_concurrent(16, poll).await;
+
+    stack.platform.script(A, |script| script.route_ttl_ms = 60_000);
+    for path in ["held", "cached", "replayed"] {
+        if path == "replayed" {
+            stack.platform.suspend(A).await;
+        }
+        let echo = stack.get(A).header("x-rouse-shard", "99").send().await.assert_served_by(A);
+        assert!(!echo.headers.contains_key("x-rouse-shard"), "{path}");
+        stack.envoy.grpc(A).await.echo("").await.unwrap();
+    }
+    stack.envoy.until_stat("wasmcustom.rouse.filter.replays", 1).await;
+    for unsharded in ["actors_http1", "actors_http2"] {
+        assert_eq!(stack.envoy.stat(&format!("cluster.{unsharded}.upstream_cx_total")).await, 0);
+    }
+}
+
+#[tokio::test]
+async fn with_no_promise_requests_that_share_calls_each_reach_their_own_actor() {
+    let stack = Stack::start().await;
+    let http2 = connect_http2(stack.envoy.address).await;
+    for _ in 0..5 {
+        let visit =
+            async |actor| _ = stack.get(actor).over(&http2).send().await.assert_served_by(actor);
+        stream::iter([A, B].repeat(100)).for_each_concurrent(32, visit).await;
+        // The two addresses may now change hands, and their hosts do not check who is asked for.
+        [A, B].into_iter().for_each(|actor| stack.platform.vacate(actor));
     }
 }

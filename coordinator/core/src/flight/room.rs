@@ -8,7 +8,7 @@ use rouse_proto::{
     ActorId, Reason,
     timing::{self, ms},
 };
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout_at};
 use tracing::warn;
 
 use super::{context::FlightContext, table::Flights};
@@ -85,7 +85,9 @@ async fn grant_claims(replica: Arc<ReplicaState>) {
         for eviction in replica.room.choose_victims(idleness) {
             replica.spawn_work(evict(replica.clone(), eviction));
         }
-        let _ = timeout(REVIEW_INTERVAL, replica.room.changed.notified()).await;
+        let review = Instant::now() + REVIEW_INTERVAL;
+        let review = replica.room.next_end_of_sparing().map_or(review, |end| end.min(review));
+        let _ = timeout_at(review, replica.room.changed.notified()).await;
     }
 }
 

@@ -66,6 +66,7 @@ struct RoomLedger {
 struct ClaimEntry {
     /// The flight's own actor comes first, and then all that it needs, directly or not.
     members: Vec<ActorId>,
+    /// The time when the claim was made, or when it was granted once that has happened.
     since: Instant,
     claimant: Arc<dyn Claimant>,
     state: watch::Sender<ClaimState>,
@@ -148,14 +149,14 @@ impl Room {
     pub fn grant(&self) -> bool {
         let (config, ledger) = (&*self.config, &mut *self.ledger.lock());
         ledger.spared.retain(|_, until| Instant::now() < *until);
-        let (granted, waiting): (Vec<_>, Vec<_>) =
-            ledger.claims.values().partition(|claim| claim.is_granted());
+        let (granted, mut waiting): (Vec<_>, Vec<_>) =
+            ledger.claims.values_mut().partition(|claim| claim.is_granted());
         let up = self.backend.actors_up();
         let reserved = granted.iter().flat_map(|claim| &claim.members);
         let mut taken =
             Occupancy::of(config, up.iter().chain(reserved).chain(ledger.leaving.keys()));
         let mut wanted = taken.clone();
-        for ClaimEntry { members, state, .. } in &waiting {
+        for ClaimEntry { members, since, state, .. } in &mut waiting {
             members.iter().for_each(|member| _ = wanted.add(config, member));
             let full = members.iter().find_map(|member| {
                 let group = config.group(member)?;
@@ -167,6 +168,7 @@ impl Room {
                 None if is_leaving => ClaimState::Pending,
                 None => {
                     members.iter().for_each(|member| _ = taken.add(config, member));
+                    *since = Instant::now();
                     ClaimState::Granted
                 }
             };
@@ -219,6 +221,11 @@ impl Room {
         self.ledger.lock().leaving.keys().any(|actor| self.config.needs(actor).contains(need))
     }
 
+    /// Returns when the next actor that has been spared may be chosen again.
+    pub fn next_end_of_sparing(&self) -> Option<Instant> {
+        self.ledger.lock().spared.values().min().copied()
+    }
+
     /// Keeps the actor from being chosen to make room for this long.
     pub fn spare(&self, actor: &ActorId, time: Duration) {
         self.ledger.lock().spared.insert(actor.clone(), Instant::now() + time);
@@ -240,7 +247,9 @@ impl Drop for RoomClaim {
         let claim = ledger.claims.remove(&self.number);
         // The requests that have waited for this start get their turn before the next claim's.
         if let Some(claim) = claim.filter(ClaimEntry::is_granted) {
-            let turn_ends = Instant::now() + ms(timing::SHORTEST_TURN);
+            let turn =
+                claim.since.elapsed().clamp(ms(timing::SHORTEST_TURN), ms(timing::LONGEST_TURN));
+            let turn_ends = Instant::now() + turn;
             ledger.spared.insert(claim.members[0].clone(), turn_ends);
         }
         self.room.changed.notify_one();

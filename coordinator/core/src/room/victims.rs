@@ -61,12 +61,13 @@ impl Room {
         let mut plan = EvictionPlan::new(self, ledger, idleness);
         let waiting = ledger.claims.values().filter(|claim| !claim.is_granted());
         let waiting: Vec<_> =
-            waiting.map(|claim| (claim.members.clone(), least_idleness(claim))).collect();
+            waiting.map(|claim| (claim.members.clone(), Urgency::of(claim))).collect();
         let (mut evictions, mut exhausted) = (Vec::new(), BTreeSet::new());
-        for (members, least) in waiting {
+        for (members, urgency) in waiting {
             members.iter().for_each(|member| _ = plan.idleness.remove(member));
             let groups = members.iter().filter_map(|member| plan.planned.add(&self.config, member));
             for group in groups.collect::<Vec<_>>() {
+                let least = urgency.least_idleness(&group);
                 while plan.planned.is_over(&group)
                     && !exhausted.contains(&(group.name.clone(), least))
                 {
@@ -102,13 +103,34 @@ impl Room {
     }
 }
 
-/// Returns the least idleness that a claim's victim may have. A claim that no request waits for may
-/// evict only idle actors.
-fn least_idleness(claim: &ClaimEntry) -> Idleness {
-    match claim.claimant.unattended_for() {
-        Some(_) => Idleness::Idle(Duration::ZERO),
-        None if claim.since.elapsed() < ms(timing::WAIT_FOR_IDLE) => Idleness::AbandonedStart,
-        None => Idleness::InUse(Duration::ZERO),
+/// How much harm a claim may do in order to get its room.
+#[derive(Clone, Copy)]
+enum Urgency {
+    /// No request waits for the claim's actor.
+    Unattended,
+    /// A request waits, and another actor may yet fall idle by itself.
+    Patient,
+    /// A request has waited for long enough.
+    Pressing,
+}
+
+impl Urgency {
+    fn of(claim: &ClaimEntry) -> Self {
+        match claim.claimant.unattended_for() {
+            Some(_) => Self::Unattended,
+            None if claim.since.elapsed() < ms(timing::WAIT_FOR_IDLE) => Self::Patient,
+            None => Self::Pressing,
+        }
+    }
+
+    /// Returns the least idleness that a victim in this group may have. Patience is for finding a
+    /// better victim, and a group with room for one has no other.
+    fn least_idleness(self, group: &Group) -> Idleness {
+        match self {
+            Self::Unattended => Idleness::Idle(Duration::ZERO),
+            Self::Patient if group.max_awake > 1 => Idleness::AbandonedStart,
+            Self::Patient | Self::Pressing => Idleness::InUse(Duration::ZERO),
+        }
     }
 }
 

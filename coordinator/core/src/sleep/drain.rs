@@ -229,7 +229,7 @@ impl Drainer<'_> {
         if self.overrides_window {
             dismiss(self.replica, self.actor).await?;
         }
-        sleep(ms(timing::COMMIT_TO_SUSPEND)).await;
+        self.let_passive_requests_land().await;
         let record = self.replica.records.change(self.actor, &Change::Read).await?.record;
         if record.is_none_or(|record| record.token != token) {
             let cause = "the store has lost the commit, or a wake has followed it";
@@ -240,6 +240,20 @@ impl Drainer<'_> {
             return Err(SleepFailure::gave_way(cause));
         }
         self.call_and_keep_marked(token).await.map_err(SleepFailure::from)
+    }
+
+    /// Waits for the passive requests that may be on their way to the actor. Only a drain whose
+    /// recall every worker has answered knows when the last of them can have set out.
+    async fn let_passive_requests_land(&self) {
+        let route_users = &self.replica.route_users;
+        let time = match self.recall.is_some() && route_users.releases(self.actor) == Releases::All
+        {
+            true => route_users.time_for_passive_requests(self.actor),
+            false => ms(timing::COMMIT_TO_SUSPEND),
+        };
+        if !time.is_zero() {
+            sleep(time).await;
+        }
     }
 
     /// Makes the suspend call, and writes the commit again whenever the store has lost it. Gives up

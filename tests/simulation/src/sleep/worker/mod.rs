@@ -20,6 +20,7 @@ use crate::{
     history::{FaultKind, Request, Story, Time, Use, ms},
     replica::{Deployment, Replica},
     tunnel_table::Tunnels,
+    use_counter::UseCounter,
     world::{Sabotage, World},
 };
 
@@ -37,6 +38,8 @@ struct Process {
     id: u64,
     cache: BTreeMap<ActorId, CachedRoute>,
     activity: Activity,
+    /// The counter that each actor's requests last used, with the call that brought its route.
+    counters: BTreeMap<ActorId, (Time, Arc<UseCounter>)>,
     /// The last time at which each actor's cluster is known to have led to it.
     proofs: BTreeMap<ActorId, Time>,
     tunnels: Tunnels,
@@ -44,6 +47,28 @@ struct Process {
     is_following_tunnels: bool,
     reports_sent: usize,
     killed: CancellationToken,
+}
+
+impl Process {
+    /// Notes a request as the filter does: the first on a route in the table, and later ones in the
+    /// route's counter for as long as that is open.
+    fn note_sent(&mut self, actor: &ActorId, route: RouteOrigin, now: Time) -> Option<OpenStream> {
+        let counter = self.counters.get(actor).filter(|(called, _)| *called == route.called);
+        if let Some(stream) = counter.and_then(|(_, counter)| OpenStream::counted(counter)) {
+            return Some(stream);
+        }
+        let counter = self.activity.counter(actor, route, now);
+        self.counters.extend(counter.map(|counter| (actor.clone(), (route.called, counter))));
+        self.activity.send(actor, false, route, now)
+    }
+
+    fn give_up_routes(&mut self, recalled: Vec<(ActorId, Time)>, now: Time) {
+        for (actor, newest_call) in recalled {
+            if self.activity.recall(&actor, newest_call, now) {
+                self.cache.remove(&actor);
+            }
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -231,7 +256,7 @@ impl Worker {
             called: if ignores_releases { Time::MAX } else { called },
             is_managed: true,
         };
-        let stream = self.process.lock().activity.send(&wake.actor, false, origin, now)?;
+        let stream = self.process.lock().note_sent(&wake.actor, origin, now)?;
         self.start_reporting();
         Some(Arrival { tenant, stream: Some(stream) })
     }
@@ -333,6 +358,9 @@ impl Worker {
             self.until_running().await;
             let batches = self.process.lock().activity.reports(self.world().now());
             batches.into_iter().for_each(|batch| self.spawn(self.clone().report(batch)));
+            if self.process.lock().activity.begin_recall_wait(self.world().now()) {
+                self.spawn(self.clone().await_recall());
+            }
         }
         self.process.lock().is_reporting = false;
     }
@@ -347,11 +375,26 @@ impl Worker {
             true => process.activity.note_stored(&batch),
             false => process.activity.note_lost(&batch, now),
         }
-        for (actor, newest_call) in recalled {
-            if process.activity.recall(&actor, newest_call, now) {
-                process.cache.remove(&actor);
-            }
+        process.give_up_routes(recalled, now);
+        drop(process);
+        self.start_reporting();
+    }
+
+    /// Keeps a call open for a recall. One reply in five is lost.
+    async fn await_recall(self: Arc<Self>) {
+        let (world, worker) = (self.world(), self.process.lock().id);
+        let (called, (sender, reply)) = (world.now(), oneshot::channel());
+        sleep(world.hop()).await;
+        if let Some(Replica { life, coordinator }) = self.gateway.deployment.pick_replica() {
+            life.spawn(async move { _ = sender.send(coordinator.await_recall(worker).await) });
         }
+        let reply = timeout(ms(REPORT_TIMEOUT), reply).await.ok().and_then(Result::ok);
+        let recalled = reply.filter(|_| world.roll(0..=4) > 0).unwrap_or_default();
+        sleep(world.hop()).await;
+        self.until_running().await;
+        let mut process = self.process.lock();
+        process.activity.end_recall_wait(called, !recalled.is_empty());
+        process.give_up_routes(recalled, world.now());
         drop(process);
         self.start_reporting();
     }
