@@ -97,8 +97,8 @@ impl ActorUse {
         self.sent + self.replays > 0 || self.held_routes.is_some() || !self.counters.is_empty()
     }
 
-    /// Takes in what the counters have noted, as use that `round` is the first to cover. They have
-    /// to be closed before a route is released, or a request could still begin on that route.
+    /// Reads the counters into this entry. Any use that they show goes into the reports from `round`
+    /// on. A route's counters must be closed before its release, or a request could still begin on it.
     fn read_counters(&mut self, after: AfterReading, round: u64, now: Millis) {
         let is_unused = now >= self.last_counted + COUNTERS_KEPT_FOR;
         let mut has_stayed_in_use = self.sent > 0;
@@ -277,7 +277,10 @@ impl Activity {
         now: Millis,
     ) {
         self.holds_routes = true;
-        let held = self.enter(actor, now).held_routes.get_or_insert_default();
+        let entry = self.enter(actor, now);
+        // A route that is newer than a recall shows that the drain has been given up.
+        entry.is_recalled &= called < entry.first_good_call;
+        let held = entry.held_routes.get_or_insert_default();
         held.newest_call = held.newest_call.max(called);
         held.cached_until = held.cached_until.max(cached_until).max(now);
     }
@@ -358,7 +361,7 @@ impl Activity {
                 }
             }
             holds_routes |= entry.held_routes.is_some();
-            // A counter that is still open here is for a newer route than this release covers.
+            // The counters of the routes that are released here have been closed above.
             if let Some(held) = entry.held_routes.filter(|held| is_over(held) && !entry.is_open()) {
                 entry.is_recalled = false;
                 entry.first_good_call = entry.first_good_call.max(held.newest_call + 1);
@@ -371,10 +374,8 @@ impl Activity {
             if batch.bytes > BATCH_BYTES {
                 full.push(std::mem::replace(&mut batch, Batch { round, ..Batch::default() }));
             }
-            entry.is_needed()
-                || entry
-                    .unheard
-                    .is_some_and(|since| round < since + LONGEST_UNHEARD / REPORT_PERIOD)
+            let is_worth_telling = |since| round < since + LONGEST_UNHEARD / REPORT_PERIOD;
+            entry.is_needed() || (entry.is_managed && entry.unheard.is_some_and(is_worth_telling))
         });
         self.holds_routes = holds_routes;
         full.extend((batch.bytes > 0 || holds_routes).then_some(batch));

@@ -11,26 +11,25 @@
 
 use std::hash::{DefaultHasher, Hasher};
 
+use rouse_proto::timing::ADDRESS_SETTLES_IN;
+
 use crate::{
     Millis,
     tables::{self, LruCache},
 };
 
-/// The usual cluster gets this many addresses, so most gateways never use a shard, nor pay for
+/// The main cluster for actors gets this many addresses, so most gateways never use a shard, nor pay for
 /// choosing one.
 const MOST_UNSHARDED: usize = 1000;
 const MOST_REMEMBERED: usize = 20_000;
 /// Envoy may drop an address that has gone unused for this long, which is the clusters'
 /// `cleanup_interval`.
 const REMEMBERED_FOR: Millis = 60_000;
-/// Envoy's main thread is given this long to take note of a new address. It usually needs under
-/// a millisecond.
-const TIME_TO_SETTLE: Millis = 200;
 
 /// Where Envoy keeps one address.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct AddressPlace {
-    /// The number of the address's shard, or 0 for the usual cluster.
+    /// The number of the address's shard, or 0 for the main cluster.
     pub shard: u8,
     /// The time from which all requests to the address share its connection pools.
     pub settles_at: Millis,
@@ -60,7 +59,7 @@ impl Addresses {
             return AddressPlace { is_new: false, ..*place };
         }
         let shard = if self.0.len() < MOST_UNSHARDED { 0 } else { shard_of(address, shards) };
-        let place = AddressPlace { shard, settles_at: now + TIME_TO_SETTLE, is_new: true };
+        let place = AddressPlace { shard, settles_at: now + ADDRESS_SETTLES_IN, is_new: true };
         self.0.put(address.to_owned(), (place, now));
         if self.0.len() > MOST_REMEMBERED {
             self.0.pop_lru();

@@ -37,7 +37,8 @@ const PROTOCOLS_STATE: &str = "envoy.network.application_protocols";
 pub const REFRESH_INTERVAL: Millis = 1000;
 const REMEMBERED_WAKES: usize = 20_000;
 const LONGEST_TRAVEL_MARGIN: Millis = 100;
-/// No Envoy learns routes faster than this.
+/// No Envoy learns more routes than this in a millisecond. That bounds how soon a full cache can push
+/// out a route that it has not been asked for.
 const MOST_NEW_ROUTES_IN_A_MS: usize = 200;
 
 /// Returns the part of a promise during which requests may be sent. The last request must also

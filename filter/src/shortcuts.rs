@@ -1,8 +1,8 @@
 //! This module keeps one worker's shortcuts to what the workers share: cached routes, and the
 //! directory's answers.
 //!
-//! The native module has one lock around the shared state. A request that finds its shortcuts in
-//! order does not take that lock, so workers do not wait for each other. A shortcut stops working
+//! The native module has one lock around the shared state. A request whose shortcuts still work
+//! does not take that lock, so workers do not wait for each other. A shortcut stops working
 //! by itself when what it leads to changes, and the request then goes the long way and renews it.
 
 use std::{hash::Hash, rc::Rc, sync::Arc};

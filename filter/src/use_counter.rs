@@ -2,8 +2,8 @@
 //!
 //! The worker changes a [`UseCounter`] for each request, and [`crate::activity`] reads it for each
 //! report. In the native module those run on different threads. The count and the flags are
-//! therefore one atomic word, so a request either is in a reading that closes the counter, or finds
-//! the counter closed.
+//! therefore one atomic word, which is read and closed in one step. A request is then either in the
+//! count that was read, or finds the counter closed.
 
 use std::sync::atomic::{
     AtomicU32,

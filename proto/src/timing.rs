@@ -96,12 +96,16 @@ pub const RELEASE_REMEMBERED_FOR: Millis = 60_000;
 /// A start waits this long for an actor to fall idle, before one that is in use is drained for it.
 /// It does not wait in a group with room for only one, where there is nothing to choose.
 pub const WAIT_FOR_IDLE: Millis = 1000;
-/// An actor that has just woken is not put to sleep for room for as long as its start took, so that
-/// a group does not spend all its time swapping. That turn is at least this long, so that the
-/// requests that woke the actor can reach it.
-pub const SHORTEST_TURN: Millis = 100;
-/// An actor's turn is at most this long, however slow its start was.
+/// An actor that has just woken has a turn, during which it keeps its room. The turn lasts as long as
+/// the start took, so that a group does not spend all its time swapping. It is never shorter than
+/// this, so that the requests that woke the actor can reach it.
+pub const SHORTEST_TURN: Millis = 300;
+/// No turn is longer than this. It is always this long if a browser has been shown the waiting page,
+/// because the browser has yet to load the real one.
 pub const LONGEST_TURN: Millis = 1000;
+/// Envoy's main thread is given this long to take note of a new address, before a login that binds
+/// its connection goes there. It usually needs under a millisecond.
+pub const ADDRESS_SETTLES_IN: Millis = 200;
 /// A wake goes on for this long after a browser has been shown the waiting page.
 pub const BROWSER_RETURNS_WITHIN: Millis = 5000;
 /// A start may be ended for room once no request has asked for it for this long.
@@ -113,8 +117,8 @@ pub const START_ABANDONED_AFTER: Millis = 5000;
 pub const ABSENCE_GRACE: Millis = 100;
 /// The store remembers for this long that an actor's lease was given up.
 pub const LEASE_END_REMEMBERED_FOR: Millis = 1000;
-/// A new holder does not look its actor up again if it began to do so this recently, and nobody has
-/// held the lease since.
+/// The lookup that began a flight stands for the holder's own for this long, unless the actor's lease
+/// has been given up meanwhile.
 pub const LOOKUP_TRUSTED_FOR: Millis = 250;
 /// A holder whose connection has broken tries this often to show its presence again.
 pub const PRESENCE_RETRY: Millis = 25;
@@ -154,6 +158,8 @@ const _: () = {
     assert!(FORCED_DRAIN_TIMEOUT + QUIET < SILENT_WORKER_TIMEOUT);
     // No reply that was made before a release is still usable when the release is forgotten.
     assert!(LONGEST_ROUTE_LIFE + REPORT_TIMEOUT < RELEASE_REMEMBERED_FOR);
+    // A login that has waited for a new address still goes there within the actor's turn.
+    assert!(ADDRESS_SETTLES_IN + 100 <= SHORTEST_TURN && SHORTEST_TURN <= LONGEST_TURN);
     // A wait for a recall is ended by the coordinator, and not by the worker's timeout.
     assert!(RECALL_WAIT < REPORT_TIMEOUT);
     // A resume that has ended since a trusted lookup is still remembered.

@@ -44,6 +44,7 @@ pub async fn serve(replica: &Arc<ReplicaState>, flights: &Arc<Flights>, mut wake
     wake.trace = replica.deps.observer.enter(&wake.trace, &span);
     let arrived = Instant::now();
     wake.deadline -= reply_margin(wake.deadline - arrived);
+    let is_browser = wake.comes_back;
     wake.comes_back |= matches!(wake.mode, Mode::TunnelData | Mode::TunnelControl);
     wake.mode = allowed_mode(&wake, &replica.config.policy(&wake.actor));
 
@@ -53,6 +54,7 @@ pub async fn serve(replica: &Arc<ReplicaState>, flights: &Arc<Flights>, mut wake
         flights,
         wake,
         arrived,
+        is_browser,
         slot: None,
         waiter: None,
         waited: false,
@@ -99,6 +101,8 @@ struct HeldRequest<'a> {
     flights: &'a Arc<Flights>,
     wake: &'a Wake,
     arrived: Instant,
+    /// Whether the request is a browser's, which is shown the waiting page.
+    is_browser: bool,
     /// The request's part of the waiter limits, once it counts as a waiter.
     slot: Option<WaiterSlot<'a>>,
     /// The request's place in a flight, while it waits for one.
@@ -301,6 +305,7 @@ impl HeldRequest<'_> {
     fn waiter_kind(&self) -> WaiterKind {
         match self.wake.mode {
             Mode::TunnelControl => WaiterKind::ControlFrame,
+            _ if self.is_browser => WaiterKind::Browser,
             _ => WaiterKind::Request,
         }
     }

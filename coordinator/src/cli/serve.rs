@@ -129,9 +129,9 @@ impl CoordinatorConfig {
         self.constraints().check(settings)
     }
 
-    /// Returns how many threads serve calls, or `None` for one on each core. A lone thread does the
-    /// same work for a quarter less, since it hands nothing over and joins more writes. It suits only
-    /// a replica that has no long computations to make, as it has for a file or a discovery.
+    /// Returns how many threads serve calls, or `None` for one on each core. A single thread takes
+    /// about a fifth less CPU for each call, but any long computation stalls it. Reading a file of
+    /// actors or following a discovery is such a computation, so those replicas keep all the cores.
     pub fn threads(&self) -> Option<usize> {
         let only_calls = self.config.is_none() && !self.backend.traits().discovers_actors;
         self.threads.map(usize::from).or(only_calls.then_some(1))

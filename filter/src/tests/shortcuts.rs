@@ -56,7 +56,7 @@ fn a_cached_stream_is_reported_for_as_long_as_it_is_open_and_the_worker_then_res
         envoy.pass(REPORT_PERIOD);
         assert_eq!(envoy.answer_reports(true).len(), usize::from(usable_ms > 0));
         envoy.pass(REPORT_PERIOD);
-        assert!(usable_ms == 0 || !envoy.record().is_ticking);
+        assert!(!envoy.record().is_ticking);
     }
 }
 

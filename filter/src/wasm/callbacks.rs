@@ -82,7 +82,8 @@ impl RootContext for Root {
 }
 
 impl Context for Root {
-    // The answers to calls that were made from the tick or after an answer come here, whichever request they were for.
+    // The answers to calls that were made from the tick or after an answer come here, whichever
+    // request they were for.
     fn on_grpc_call_response(&mut self, call: u32, status: u32, size: usize) {
         if let Some(worker) = &self.worker {
             worker.on_answer(call, status, size);

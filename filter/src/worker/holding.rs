@@ -281,6 +281,8 @@ impl<H: Host> Worker<H> {
             self.answer(LocalReply::empty(204), "ready");
             return Break(());
         }
+        // A login would lose its connection at an address that Envoy is still taking note of, unless
+        // it is the first request to go there.
         let is_early_login = request.client.is_some() && now < target.takes_logins_from();
         if is_early_login && !target.place.is_new && target.takes_logins_from() < request.deadline {
             return Continue(WaitStep::Pause { until: target.takes_logins_from() });

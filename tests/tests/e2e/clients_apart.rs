@@ -49,28 +49,27 @@ async fn a_login_that_binds_its_connection_works_and_stays_with_its_client() {
     let stack = Plan { envoy: &["--actor-keep-alive=1m"], ..Plan::default() }.start().await;
     let (dead, port) = (Port::free(), Port::free());
     let _server = start_ntlm_server(&port);
-    // The first login is replayed, since this cached address has closed by then.
+    let log_in = async || {
+        let mut curl = tool("curl");
+        curl.args(["--silent", "--show-error", "--ntlm", "--user", "ann:secret"]);
+        curl.args([
+            "--header",
+            "host: a.demo.localhost",
+            &format!("http://{}/", stack.envoy.address),
+        ]);
+        let logged_in = run(curl).await;
+        assert_eq!(logged_in.stdout, "ann", "{}", logged_in.stderr);
+    };
     let old = start_ntlm_server(&dead);
     stack.platform.place(A, dead.address, true);
-    assert_eq!(stack.get(A).send().await.status, 401);
+    log_in().await;
+    // The next login is replayed, since the cached address has closed by then.
     old.kill().await;
     stack.envoy.until_stat("cluster.actors_http1.upstream_cx_active", 0).await;
     stack.platform.place(A, port.address, true);
 
     for _ in 0..5 {
-        let mut curl = tool("curl");
-        curl.args([
-            "--silent",
-            "--show-error",
-            "--ntlm",
-            "--user",
-            "ann:secret",
-            "--header",
-            "host: a.demo.localhost",
-        ]);
-        curl.arg(format!("http://{}/", stack.envoy.address));
-        let logged_in = run(curl).await;
-        assert_eq!(logged_in.stdout, "ann", "{}", logged_in.stderr);
+        log_in().await;
         let stranger = stack.get(A).send().await;
         assert_eq!((stranger.status, stranger.text().as_str()), (401, ""));
     }

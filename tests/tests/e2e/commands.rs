@@ -97,7 +97,9 @@ async fn nothing_is_left_of_a_program_that_hides_ignores_term_and_writes_without
         assert!(run.folder.finish(&["sleep", actor]).await.succeeded);
     }
     assert_eq!(all.iter().flat_map(|pid| process_state(*pid)).count(), 0);
-    assert_eq!(std::fs::read_dir(run.folder.path("state/actors")).unwrap().count(), 1, "the lock");
+    let left = std::fs::read_dir(run.folder.path("state/actors")).unwrap().flatten();
+    let left: Vec<_> = left.map(|entry| entry.file_name()).filter(|name| name != "spare").collect();
+    assert_eq!(left, ["lock"]);
 }
 
 #[tokio::test]

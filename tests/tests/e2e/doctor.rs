@@ -4,6 +4,7 @@ use rouse_tests::{
     platform::{Platform, Reply},
     ports::Port,
     valkey::{Valkey, start_cluster},
+    wait::until,
 };
 use serde_json::json;
 
@@ -28,7 +29,11 @@ async fn a_sound_deployment_passes_and_is_left_clean() {
     let finished =
         run_rouse(&["doctor", "--valkey", &url, "--backend", &platform.url(), "--actor", A]).await;
     assert!(finished.succeeded && finished.stdout.contains("idempotent"), "{}", finished.stdout);
-    assert_eq!((valkey.ask::<u32>(&["DBSIZE"]).await, platform.resumes(A).len()), (0, 2));
+    assert_eq!(platform.resumes(A).len(), 2);
+    let keys: Vec<String> = valkey.ask(&["KEYS", "*"]).await;
+    assert!(keys.iter().all(|key| key.ends_with(":ended")), "{keys:?}");
+    until("the marks of ended leases expire", async || valkey.ask::<u32>(&["DBSIZE"]).await == 0)
+        .await;
 }
 
 #[tokio::test]

@@ -161,3 +161,13 @@ async fn an_actor_in_maintenance_is_woken_only_by_hand_and_keeps_what_needs_it_d
     assert_down().await;
     assert_eq!(run.starts("db").len(), 2);
 }
+
+#[tokio::test]
+async fn an_actor_that_a_browser_has_waited_for_keeps_its_room_until_the_page_can_be_loaded() {
+    let file = "actors: { '{name}': { command: 'python3 server.py {name}', max_awake: 1 } }";
+    let run = Run::start(file).await;
+    let asked = std::time::Instant::now();
+    assert_eq!(run.get("page").header("x-rouse-wait", "1").send().await.status, 204);
+    run.get("rival").send().await.assert_served();
+    assert!(asked.elapsed() >= ms(rouse_proto::timing::LONGEST_TURN));
+}

@@ -73,11 +73,14 @@ async fn replicas_and_restarts_resume_each_of_a_thousand_actors_once_and_request
     let names: Vec<_> = (0..1000).map(|number| format!("n{number}")).collect();
     let file = format!("actors: {{ 'team/{{name}}': {{ awake: always, names: {names:?} }} }}");
     let files = Secrets::default();
-    let config = format!("--config={}", files.put("rouse.yaml", &file));
+    let config =
+        format!("--config={}", files.put("rouse.yaml", &file.replace("awake: always, ", "")));
     let mut stack = Plan { serve: &["--idle=2s", &config], ..Plan::default() }.start().await;
     let platform = stack.platform.clone();
     let resumes = || names.iter().map(|name| platform.resumes(&format!("team/{name}")).len());
     platform.script_group("team", |script| script.resume_time = ms(3000));
+    files.put("rouse.yaml", &file);
+    until("the windows are open", async || resumes().any(|count| count > 0)).await;
     stack.get(A).send().await.assert_served_by(A);
     assert!(resumes().any(|count| count == 0), "the request has waited for every window");
 

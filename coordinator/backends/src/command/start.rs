@@ -68,6 +68,7 @@ impl CommandBackend {
                     Err(ProbeFailure::NotYet(cause)) => Some(cause),
                 };
                 // Unlike a look at its port, a check costs the program something, so it is rarer.
+                // The pause grows with the time waited, and a quarter as fast for a mere look.
                 let (waited, least_pause) =
                     if obstacle.is_some() { (waited, 10) } else { (waited / 4, 0) };
                 program.readiness.lock().obstacle = obstacle;

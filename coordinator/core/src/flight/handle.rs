@@ -61,6 +61,8 @@ impl Role {
 pub enum WaiterKind {
     /// A request waits. Only for a request is room taken from an actor that is in use.
     Request,
+    /// A request waits whose browser is shown the waiting page, and loads the real one only later.
+    Browser,
     /// A dependent's flight or an `awake` window waits.
     Background,
     /// A tunnel's control frame waits. A wake that has no other kind of waiter is brief.
@@ -142,6 +144,8 @@ struct FlightState {
     requests: usize,
     /// Whether nothing but control frames has asked for the flight so far.
     is_brief: bool,
+    /// Whether any waiter so far has been a browser.
+    has_had_browser: bool,
     /// When a request last asked for the actor, or stopped waiting for it.
     last_request: Instant,
     is_cancelled: bool,
@@ -174,6 +178,7 @@ impl Flight {
             last_number: 0,
             requests: 0,
             is_brief: true,
+            has_had_browser: false,
             last_request: Instant::now(),
             is_cancelled: false,
             nudged_until: None,
@@ -218,7 +223,8 @@ impl Flight {
     /// Adds a waiter, which leaves the flight again when it is dropped.
     pub fn add_waiter(self: &Arc<Self>, kind: WaiterKind) -> FlightWaiter {
         let (mut state, (sender, result)) = (self.state.lock(), oneshot::channel());
-        let is_request = kind == WaiterKind::Request;
+        let is_request = matches!(kind, WaiterKind::Request | WaiterKind::Browser);
+        state.has_had_browser |= kind == WaiterKind::Browser;
         state.is_brief &= kind == WaiterKind::ControlFrame;
         state.last_number += 1;
         state.requests += usize::from(is_request);
@@ -374,6 +380,10 @@ impl Claimant for Flight {
     fn unattended_for(&self) -> Option<Duration> {
         let state = self.state.lock();
         (state.requests == 0).then(|| state.last_request.elapsed())
+    }
+
+    fn has_had_browser(&self) -> bool {
+        self.state.lock().has_had_browser
     }
 
     fn is_calling(&self) -> bool {

@@ -73,15 +73,15 @@ pub struct LeaseContender<'a> {
     last_attempt: Option<Box<ResumeAttempt>>,
     /// Since when resumes of a half-stopped actor have been refused as locked.
     locked_out_since: Option<Instant>,
-    /// A time before the start of the lookup that found the actor asleep and so began the flight. It
-    /// is cleared by the first try for the lease.
-    asleep_since: Option<Instant>,
+    /// When the request arrived whose lookup found the actor asleep, and so began the flight. The first
+    /// try for the lease clears this.
+    first_look: Option<Instant>,
 }
 
 impl<'a> LeaseContender<'a> {
-    /// Returns a contender that has not asked for the lease yet. `asleep_since` is a time before the
-    /// start of a lookup that has found the actor asleep, if the caller knows of one.
-    pub fn new(cx: &'a FlightContext, asleep_since: Option<Instant>) -> Self {
+    /// Returns a contender that has not asked for the lease yet. `first_look` is when the
+    /// request arrived whose lookup has found the actor asleep, if there is such a request.
+    pub fn new(cx: &'a FlightContext, first_look: Option<Instant>) -> Self {
         Self {
             cx,
             retries: 0,
@@ -92,7 +92,7 @@ impl<'a> LeaseContender<'a> {
             last_token: 0,
             last_attempt: None,
             locked_out_since: None,
-            asleep_since,
+            first_look,
         }
     }
 
@@ -110,7 +110,7 @@ impl<'a> LeaseContender<'a> {
     /// Makes one try, which is a resume call or a wait for another holder. Returns the actor's
     /// state afterwards.
     async fn try_to_wake(&mut self) -> FlightStep<ActorState> {
-        let (cx, asleep_since) = (self.cx, self.asleep_since.take());
+        let (cx, first_look) = (self.cx, self.first_look.take());
         if self.is_retry {
             let pause = Backoff::CALLS.jittered(self.retries, &mut cx.replica.fork_rng());
             self.retries = self.retries.saturating_add(1);
@@ -134,10 +134,10 @@ impl<'a> LeaseContender<'a> {
         let slot = until_granted(cx, slot).await;
         let mut first_token = None;
         if self.held_lease.is_none() {
-            // The flight's first lookup still stands if it is recent and nobody has held the lease
-            // since, because any other resume of the actor would have been made under that lease.
+            // The flight's first lookup still stands if it is recent and nobody has given up the
+            // lease since, because that is how any other holder's finished resume would show.
             let is_recent =
-                || asleep_since.is_some_and(|time| time.elapsed() < ms(LOOKUP_TRUSTED_FOR));
+                || first_look.is_some_and(|time| time.elapsed() < ms(LOOKUP_TRUSTED_FOR));
             match Box::pin(self.acquire_lease(is_recent() && !has_shared_needs(cx))).await {
                 Ok(Acquisition::GrantedWithToken(token)) if is_recent() => {
                     first_token = Some(token)

@@ -23,7 +23,7 @@ use crate::{
 };
 
 /// Spawns the task of a new flight. `state` is what the caller has just found the actor doing, and
-/// `looked` is a time before the start of that lookup, if the caller knows one.
+/// `looked` is when the request arrived that made that lookup, if a request made it.
 pub fn launch(
     replica: &Arc<ReplicaState>,
     flights: &Arc<Flights>,
@@ -42,10 +42,10 @@ pub fn launch(
 }
 
 async fn run(cx: &FlightContext, state: ActorState, looked: Option<Instant>) {
-    let asleep_since = looked.filter(|_| matches!(state, ActorState::Asleep));
+    let first_look = looked.filter(|_| matches!(state, ActorState::Asleep));
     // These values own the lease, the resume call and the room, so `drive` may be stopped at any
     // point.
-    let (mut contender, mut claim) = (LeaseContender::new(cx, asleep_since), None);
+    let (mut contender, mut claim) = (LeaseContender::new(cx, first_look), None);
     let result = tokio::select! {
         biased;
         () = until_idle(cx) => FlightResult::Dropped,

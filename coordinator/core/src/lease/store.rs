@@ -174,8 +174,8 @@ pub struct Cursor {
 
 /// The store that holds at most one lease for each actor, and carries notices between replicas.
 ///
-/// Each operation is atomic. Apart from the two that acquire, an operation that takes a claim acts only while
-/// that claim owns the lease.
+/// Each operation is atomic. Apart from the two that acquire, an operation that takes a claim acts
+/// only while that claim owns the lease.
 #[async_trait]
 pub trait LeaseStore: Send + Sync {
     /// Subscribes to one of the actor's channels, and returns once the subscription is in effect.

@@ -35,6 +35,9 @@ pub trait Claimant: Send + Sync {
     /// Returns for how long no request has asked for the actor, or `None` while one waits.
     fn unattended_for(&self) -> Option<Duration>;
 
+    /// Returns whether a browser on the waiting page has asked for the actor.
+    fn has_had_browser(&self) -> bool;
+
     /// Returns whether a resume call is under way.
     fn is_calling(&self) -> bool;
 
@@ -247,8 +250,11 @@ impl Drop for RoomClaim {
         let claim = ledger.claims.remove(&self.number);
         // The requests that have waited for this start get their turn before the next claim's.
         if let Some(claim) = claim.filter(ClaimEntry::is_granted) {
-            let turn =
-                claim.since.elapsed().clamp(ms(timing::SHORTEST_TURN), ms(timing::LONGEST_TURN));
+            let longest = ms(timing::LONGEST_TURN);
+            let turn = match claim.claimant.has_had_browser() {
+                true => longest,
+                false => claim.since.elapsed().clamp(ms(timing::SHORTEST_TURN), longest),
+            };
             let turn_ends = Instant::now() + turn;
             ledger.spared.insert(claim.members[0].clone(), turn_ends);
         }
