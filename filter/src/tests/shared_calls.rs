@@ -37,7 +37,8 @@ fn a_request_is_served_only_by_a_call_that_was_sent_after_it_arrived() {
 
 #[test]
 fn each_request_makes_its_own_call_if_the_shared_one_fails_is_slow_or_is_given_up() {
-    let endings: [(fn(&mut Envoy, u32), usize); 4] = [
+    type Ending = fn(&mut Envoy, u32);
+    let endings: [(Ending, usize); 4] = [
         (|envoy, _| _ = envoy.answer(refusal(Reason::ActorFailed)), 3),
         (|envoy, _| _ = envoy.answer(None), 4),
         (|envoy, _| envoy.pass(30), 4),
