@@ -5,7 +5,7 @@ use rouse_tests::{
     envoy::{Envoy, edit_filter},
     platform::Reply,
     stack::{Plan, Stack, bootstrap_for},
-    wait::ms,
+    wait::{ms, until},
 };
 use serde_json::{Value, json};
 use tokio::time::Instant;
@@ -105,8 +105,10 @@ async fn what_the_backend_says_reaches_clients_on_both_replicas_and_its_text_onl
         assert_both_refused(&stack.envoy, &looked_up, reason).await;
 
         assert_eq!(stack.platform.resumes(&resumed).len() > 2, reason.is_transient());
-        let log: String = stack.replicas.iter().map(|replica| replica.process.log()).collect();
-        assert!(log.lines().any(|line| line.contains(&resumed) && line.contains(SECRET)), "{log}");
+        let has_text = |line: &str| line.contains(&resumed) && line.contains(SECRET);
+        let logs =
+            async || stack.replicas.iter().any(|one| one.process.log().lines().any(has_text));
+        until("a replica logs the backend's text", logs).await;
     }
 }
 
