@@ -107,7 +107,7 @@ pub enum DirectoryLookup {
     Stale(Arc<ResolvedActor>),
     /// The answer may be used at once, because it is current or no coordinator is answering.
     Fresh {
-        /// The cached answer.
+        /// The directory last gave this answer to the query.
         entry: Arc<ResolvedActor>,
         /// Whether the caller should repeat the query in the background, to check the version.
         wants_check: bool,

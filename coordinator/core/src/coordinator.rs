@@ -46,7 +46,7 @@ pub struct Coordinator {
 pub struct Load {
     /// The lookups, summed over all backends.
     pub lookups: PoolUsage,
-    /// The resume calls.
+    /// This counts the resume calls that are under way, and those that are queued.
     pub resumes: PoolUsage,
     /// The suspend calls, where `queued` includes drains that wait to begin. This is `None` if the
     /// replica manages no actor's sleep.

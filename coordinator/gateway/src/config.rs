@@ -37,7 +37,7 @@ pub(crate) enum Preset {
 /// The address of an admin interface, such as the one that `--admin` gives to Envoy.
 #[derive(Clone, Debug)]
 pub enum AdminAddress {
-    /// A TCP address.
+    /// Envoy serves its admin interface at this IP address and TCP port.
     Port(SocketAddr),
     /// The path of a Unix socket.
     Socket(PathBuf),

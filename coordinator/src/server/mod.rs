@@ -44,7 +44,7 @@ const CLOSING_TIME: Duration = Duration::from_secs(2);
 
 /// The parts of a replica that the handlers of both ports share.
 pub struct ServerState {
-    /// The replica's `--node-id`.
+    /// The replica is shown to people under this name, which `--node-id` sets.
     pub node: String,
     pub coordinator: Arc<Coordinator>,
     pub catalog: Arc<Catalog>,

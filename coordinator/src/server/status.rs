@@ -28,7 +28,7 @@ const FRESH_FOR: Duration = Duration::from_millis(100);
 /// What `/status` says about one replica, and about the resumes under way on all of them.
 #[derive(Serialize, Deserialize)]
 pub struct ReplicaStatus {
-    /// The replica's `--node-id`.
+    /// The replica is shown to people under this name, which `--node-id` sets.
     pub node: String,
     pub version: String,
     pub draining: bool,

@@ -59,7 +59,7 @@ impl Digest {
         name.iter().fold(self.count(name.iter().len()), |this, name| this.bytes(name.as_bytes()))
     }
 
-    /// Returns the hash.
+    /// Returns the hash of all that has been added to the digest, as a number.
     pub fn number(self) -> u64 {
         self.0.finish()
     }

@@ -124,7 +124,7 @@ pub fn parse_page(body: &[u8]) -> Result<Page, String> {
 /// A reply to `/lookup` or `/resume` for a running actor, before its host names are resolved. The
 /// optional parts each keep their own error, so that a bad one does not spoil the route.
 pub struct RouteReply {
-    /// The actor's address.
+    /// The actor is at this host and port, whose name has yet to be resolved.
     pub peer: HostPort,
     /// How long the address is promised for, which is zero if the reply does not say.
     pub ttl: Duration,

@@ -43,7 +43,7 @@ const IDLE_PAUSE: Duration = Duration::from_millis(500);
 /// Lookups share a listing of a Service's pods, or its failure, for this long.
 const LISTING_SHARED_FOR: Duration = Duration::from_millis(500);
 const LISTING_TIMEOUT: Duration = Duration::from_secs(1);
-/// After a listing has failed, the next gets only this long, so that it holds few requests up.
+/// A listing that follows a failed one gets only this long, so that it holds few requests up.
 const REPEATED_LISTING_TIMEOUT: Duration = Duration::from_millis(200);
 
 /// An accepted connection vouches for a pod for this long. Ending one pod and starting another takes

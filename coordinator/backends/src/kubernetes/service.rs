@@ -60,7 +60,7 @@ pub enum ServiceKind {
     ExternalName,
 }
 
-/// IPv4 or IPv6.
+/// An IP family says whether an address is IPv4 or IPv6.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum IpFamily {
     V4,

@@ -35,7 +35,7 @@ const HEDGE_DELAY: Duration = Duration::from_millis(400);
 pub struct GrpcCall {
     /// The method's path, as `/SERVICE/METHOD`.
     pub path: String,
-    /// The encoded request.
+    /// The call sends this protobuf message, which is already encoded.
     pub message: Vec<u8>,
     pub headers: HeaderMap,
     /// The largest reply that is accepted, in bytes.

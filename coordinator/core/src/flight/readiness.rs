@@ -21,7 +21,8 @@ const FIRST_LOOK: Duration = Duration::from_millis(250);
 /// An actor that is not ready is logged only after this long, since most actors need a moment.
 const USUAL_START: Duration = Duration::from_secs(1);
 const PROBES: Backoff = Backoff::between_millis(5, 100);
-/// With more flights than this, each probes less often, so that their sum stays level.
+/// With more flights than this, each flight probes less often, so that the total rate of probes
+/// stays level.
 const PROBING_AT_FULL_PACE: usize = 400;
 /// With more flights than this, a request that joins a waking actor's flight prompts a lookup less
 /// quickly. The number is small because probes notice that the actor is ready, and a lookup notices

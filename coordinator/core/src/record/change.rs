@@ -248,7 +248,7 @@ pub enum Change {
         /// The token of the resume call. The change applies only if it is the record's token.
         token: Token,
     },
-    /// Begins a drain.
+    /// This change marks the record as draining, which is the first step of a sleep.
     Drain {
         /// The caller's name as a lease owner. The change applies only if it has the lease.
         owner: String,
