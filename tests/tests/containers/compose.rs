@@ -15,17 +15,21 @@ use crate::{assert_answers, try_compose, until_noted};
 
 /// Answers with the `RELEASE` of its image. It closes its port at TERM, and then lets the requests
 /// that it has accepted end, so that any failure is Rouse's.
+///
+/// A connection that arrives between its last `accept` and the close is reset. So it closes the port
+/// itself and does not leave that to its exit, and its timeouts fall between the test's requests.
 const APP: &str = "import os, signal, socket
 server = socket.create_server(('', 80))
-server.settimeout(0.05)
+server.settimeout(0.04)
 stops = []
 signal.signal(signal.SIGTERM, lambda *_: stops.append(1))
 while True:
     try:
         client, _ = server.accept()
     except TimeoutError:
-        if stops: break
-        continue
+        if not stops: continue
+        server.close()
+        break
     with client, client.makefile('rb') as lines:
         if any(line == b'\\r\\n' for line in lines):
             client.sendall(b'HTTP/1.1 200 OK\\r\\nconnection: close\\r\\n\\r\\n' + os.environ['RELEASE'].encode())
