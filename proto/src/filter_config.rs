@@ -1,6 +1,6 @@
 //! This module defines the filter's JSON configuration. The gateway's config is written from
 //! [`FilterConfig`], and the filter reads it into the same type, so a key has one name and one
-//! default. `docs/configuration.md` describes each key for users.
+//! default. The comment on each field is that key's description in the manual.
 
 use std::collections::BTreeMap;
 
@@ -21,16 +21,20 @@ const DAY: Millis = 86_400_000;
 /// `host_pattern`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a JSON object")]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct FilterConfig {
-    /// The Envoy clusters through which the filter calls the coordinators.
+    /// The Envoy clusters through which the filter calls the coordinators, like `{"cluster":
+    /// "rouse"}`.
     pub coordinator: CoordinatorClusters,
     /// Whether the filter chooses a request's upstream address, or only holds the request.
     #[serde(default)]
     pub routing: Routing,
-    /// Whether the request names its actor, or the Envoy route that it has matched.
+    /// Whether the request names its actor, or the Envoy route that it has matched. It needs
+    /// `"routing": "existing"`.
     #[serde(default)]
     pub name_by: NameBy,
-    /// Whether a request goes on along its Envoy route when Rouse cannot say that its actor is down.
+    /// Whether a request goes on along its Envoy route when Rouse cannot say that its actor is
+    /// down. It needs `"routing": "existing"`.
     #[serde(default)]
     pub fail_open: bool,
     /// Whether, after a wake under `existing` routing, requests wait until a probe has reached the
@@ -38,23 +42,28 @@ pub struct FilterConfig {
     #[serde(default = "default_probe")]
     pub probe: bool,
     /// The actor for every request, if the filter serves only one.
+    #[cfg_attr(feature = "schema", schemars(with = "Option<String>"))]
     pub actor: Option<ActorId>,
     /// The name of a request header whose value is an actor's id.
     pub actor_header: Option<String>,
-    /// The actor for each custom domain. `parse` normalizes the keys.
+    /// The actor for each custom domain, like `{"shop.example.com": "demo/shop"}`.
     #[serde(default)]
+    #[cfg_attr(feature = "schema", schemars(with = "BTreeMap<String, String>"))]
     pub hosts: BTreeMap<String, ActorId>,
     /// The patterns by which a host names its actor, of which the first match wins. The JSON may
     /// give one pattern, a list, or `null` for none.
     #[serde(default = "default_pattern", deserialize_with = "patterns")]
+    #[cfg_attr(feature = "schema", schemars(with = "Vec<String>"))]
     pub host_pattern: Vec<HostPattern>,
-    /// The pattern by which the start of a path names its actor.
+    /// The pattern by which the start of a path names its actor, like `/sandboxes/{space}/{name}`.
+    #[cfg_attr(feature = "schema", schemars(with = "Option<String>"))]
     pub path_pattern: Option<PathPattern>,
     /// The names of the request headers that are passed to the backend as a resume's context.
     #[serde(default)]
     pub pass_header: Vec<String>,
     /// Whether the upstream server name is left to the cluster. Otherwise the filter sets it to the
-    /// actor's name, which keeps different actors' connection pools apart.
+    /// actor's name, which keeps different actors' connection pools apart. It does not go with the
+    /// `pool_key` `server_name`.
     #[serde(default)]
     pub keep_sni: bool,
     /// Whether routes inherit their virtual host's metadata. Reading that metadata costs each
@@ -64,42 +73,51 @@ pub struct FilterConfig {
     /// What happens to a request that names no actor.
     #[serde(default)]
     pub unmatched: Unmatched,
-    /// How long a request may wait if no header, route or actor sets its hold. [`Self::hold()`]
-    /// applies the default.
+    /// How long a request may wait if no header, route or actor sets its hold. Default: `"15s"`.
+    #[cfg_attr(feature = "schema", schemars(with = "Option<String>"))]
     pub hold: Option<ConfiguredTime>,
-    /// The cap on a request's hold, which is 60 s by default.
+    /// The cap on a request's hold. Default: `"60s"`.
     #[serde(default = "default_max_hold")]
+    #[cfg_attr(feature = "schema", schemars(with = "String"))]
     pub max_hold: ConfiguredTime,
     /// The path prefixes whose requests never wake an actor.
     #[serde(default)]
     pub no_wake_paths: Vec<String>,
-    /// How Envoy replays requests. Without this key the filter caches no routes.
+    /// How Envoy replays a request that has met a stale address. It needs the routes and the
+    /// internal listener for replay. Without this key the filter caches no routes.
     pub replay: Option<Replay>,
     /// The request headers to overwrite with the actor's host, each with the pattern for that host.
     #[serde(default)]
+    #[cfg_attr(feature = "schema", schemars(with = "BTreeMap<String, String>"))]
     pub actor_host_headers: BTreeMap<String, HostPattern>,
     /// The request headers to overwrite with the actor's id.
     #[serde(default)]
     pub actor_id_headers: Vec<String>,
     /// The port that a `CONNECT` goes to, in place of the one in the actor's address.
     pub connect_port: Option<u16>,
-    /// Whether the actor's id is put in the filter state `wasm.rouse.actor`, for access logs.
+    /// Whether the actor's id is put in the filter state, which an access log reads as
+    /// `%FILTER_STATE(wasm.rouse.actor:PLAIN)%`.
     #[serde(default)]
     pub log_actor: bool,
-    /// The budget for the bodies of held and replayed requests in the whole Envoy, or `None` for no
+    /// The budget for the bodies of held and replayed requests in the whole Envoy. Default: no
     /// limit.
     pub max_held_bytes: Option<u64>,
-    /// The limit on the total size of a request's header names and values, if there is one.
+    /// The limit on the total size of a request's header names and values, past which it gets
+    /// `headers_too_large`. Default: no limit.
     pub max_header_bytes: Option<usize>,
-    /// The limit on the number of a request's headers, if there is one.
+    /// The limit on the number of a request's headers, past which it gets `headers_too_large`.
+    /// Default: no limit.
     pub max_headers: Option<usize>,
-    /// How connections from before a wake are kept out of use. With `None` they may be reused.
+    /// How connections from before a wake are kept out of use, and how clients that log in on a
+    /// connection are kept apart. Without this key, such connections may be reused.
     pub pool_key: Option<PoolKey>,
-    /// Whether the filter calls `Resolve` to learn each host's actor and that actor's settings.
+    /// Whether the filter asks the coordinators for each host's actor, and for that actor's own
+    /// settings.
     #[serde(default)]
     pub directory: bool,
     /// Whether the filter looks at what passes through WebSockets and TCP connections, so that an
-    /// actor can sleep while they are quiet.
+    /// actor can sleep while they are quiet. Here `directory` does not imply it. In Wasm it needs
+    /// the module `rouse_filter_tunnels.wasm`.
     #[serde(default)]
     pub watch_tunnels: bool,
     /// Whether an actor's own hold may be above `max_hold`.
@@ -111,7 +129,8 @@ pub struct FilterConfig {
     /// The origins whose scripts may read a refusal. `*` stands for any origin.
     #[serde(default)]
     pub cors_origin: Vec<String>,
-    /// What the header `x-rouse-target` holds, if this listener overwrites it in every request.
+    /// What the header `x-rouse-target` holds. Set it only for a listener that overwrites that
+    /// header in every request.
     pub target_header: Option<TargetHeader>,
 }
 
@@ -119,6 +138,7 @@ pub struct FilterConfig {
 /// does not say.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub enum TargetHeader {
     /// The header has the port at which an intercepted call arrived, a space, and the caller's IP
     /// address. The directory names the actor from these.
@@ -131,12 +151,14 @@ pub enum TargetHeader {
 /// The Envoy clusters that lead to the coordinator's replicas.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, expecting = r#"an object like {"cluster": "rouse"}"#)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct CoordinatorClusters {
     /// The name of the cluster that each call tries first.
     pub cluster: String,
     /// The name of the cluster to call when `cluster` has no healthy host.
     pub fallback_cluster: Option<String>,
-    /// The `:authority` of each call. [`Self::authority()`] applies the default.
+    /// The `:authority` of each call. Together with `cluster` it has at most 123 bytes. Default:
+    /// `"rouse"`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub authority: Option<String>,
 }
@@ -152,18 +174,21 @@ impl CoordinatorClusters {
 /// after it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub enum PoolKey {
-    /// The number is appended to the upstream server name. This costs nothing, and suits only
+    /// A number for the wake is appended to the upstream server name. This costs nothing, and suits only
     /// clusters with no TLS, where that name is never sent.
     ServerName,
-    /// The number is put in the filter state `wasm.rouse.wake`, from which a later filter has to
-    /// make a pool key.
+    /// A number from 1 to 65535 is put in the filter state `wasm.rouse.wake`. A later
+    /// `set_filter_state` filter has to make a pool key of it, like the one that `--upstream-ca`
+    /// generates.
     FilterState,
 }
 
 /// Who chooses where a request goes once its actor is awake.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub enum Routing {
     /// The filter sends the request to the address that a coordinator gave.
     #[default]
@@ -175,6 +200,7 @@ pub enum Routing {
 /// Where the name of a request's actor is taken from.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub enum NameBy {
     /// The request names the actor, by its host or as the other keys say.
     #[default]
@@ -188,6 +214,7 @@ pub enum NameBy {
 /// What the filter does with a request that names no actor.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub enum Unmatched {
     /// The request is refused with `invalid_actor`.
     #[default]
@@ -200,17 +227,18 @@ pub enum Unmatched {
 /// to a stale address, which is what makes it safe to cache routes.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, expecting = r#"an object like {"listener": "outer"}"#)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Replay {
     /// Which of the two listeners this filter runs on.
     pub listener: Listener,
-    /// The size of the largest body that Envoy keeps for a replay, which is 1 MiB by default.
+    /// The size of the largest body that Envoy keeps for a replay.
     #[serde(default = "default_buffer_bytes")]
     pub buffer_bytes: u64,
-    /// The capacity of the route cache, which is 20,000 by default. With 0 the cache is off.
+    /// The capacity of the route cache. With 0 the cache is off.
     #[serde(default = "default_cached_routes")]
     pub cached_routes: usize,
     /// The number of further clusters that the routes choose by `x-rouse-shard`, for a gateway that
-    /// has more than 1,000 addresses in use. There are none by default.
+    /// has more than 1,000 addresses in use. Envoy needs a route and a cluster for each.
     #[serde(default)]
     pub address_shards: u8,
 }
@@ -218,6 +246,7 @@ pub struct Replay {
 /// The two listeners that a replayed request passes through.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub enum Listener {
     /// The listener that clients connect to.
     Outer,

@@ -1,6 +1,6 @@
 //! This module has the one table of reasons for which Rouse refuses a request, each with its name,
 //! its statuses and its text. The coordinator sends a reason by name, and the filter turns it into
-//! a response. `docs/refusals.md` describes the reasons for users.
+//! a response. `docs/reference/refusals.md` describes the reasons for users.
 
 use std::fmt;
 

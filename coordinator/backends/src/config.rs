@@ -26,12 +26,16 @@ pub struct BackendConfig {
     #[arg(long, env = "ROUSE_BACKEND", value_name = "URL", hide_env_values = true, help = format!("The platform: {}", url_forms()))]
     pub backend: Option<String>,
     /// How long a lookup may take before another is sent beside it
+    ///
+    /// Keep it above the time that lookups usually take.
     #[arg(long, env = "ROUSE_LOOKUP_TIMEOUT", value_name = "TIME", default_value = "2s", value_parser = values::duration)]
     pub lookup_timeout: Duration,
     /// How long one resume call may take, even if no request waits for it any more
+    ///
+    /// After this time the call is cut off, and tried again.
     #[arg(long, env = "ROUSE_RESUME_TIMEOUT", value_name = "TIME", default_value = "5m", value_parser = values::duration)]
     resume_timeout: Duration,
-    /// Put an actor to sleep once it has gone unused for this long: 2s or more, or never
+    /// Put an actor to sleep once it has gone unused for this long: from 2s to a year, or never
     /// [default: off]
     #[arg(long, env = "ROUSE_IDLE", value_name = "TIME", value_parser = values::idle)]
     pub idle: Option<Idle>,
@@ -48,6 +52,8 @@ pub struct BackendConfig {
     #[command(flatten)]
     pub busy: BusyConfig,
     /// How long one suspend call may take
+    ///
+    /// After this time the call is cut off, and its outcome is unknown.
     #[arg(long, env = "ROUSE_SUSPEND_TIMEOUT", value_name = "TIME", default_value = "5m", value_parser = values::duration)]
     suspend_timeout: Duration,
     /// After a resume, wait for: tcp, http, http:/PATH or none [default: tcp; none for Substrate]

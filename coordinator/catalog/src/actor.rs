@@ -2,8 +2,8 @@
 //! checked form that the rest of Rouse reads ([`ActorSpec`]).
 //!
 //! A new key is a field of [`ActorKeys`], which any backend can then read with [`ActorSpec::key`].
-//! The field's doc comment becomes the key's description in the JSON Schema. If the core or the
-//! filter acts on the key, [`ActorSpec::policy`] or [`ActorSpec::for_filter`] passes it on.
+//! The field's doc comment describes the key in the manual and in the JSON Schema. If the core or
+//! the filter acts on the key, [`ActorSpec::policy`] or [`ActorSpec::for_filter`] passes it on.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -44,62 +44,77 @@ const NO_LIMIT: Duration = Duration::from_secs(3 * 86_400);
 #[serde(deny_unknown_fields, expecting = "an actor's keys, such as `command:`")]
 #[schemars(rename = "Keys")]
 pub struct ActorKeys {
-    /// The program: a string runs under `sh -c`, a list as it is. {port} and {name} are filled in.
+    /// The program to run. A string runs under `sh -c`, and a list runs as it is. `{port}` and
+    /// `{name}` are filled in.
     pub command: Option<Words>,
-    /// The name of a Docker container that exists already. {name} is filled in.
+    /// The name of a Docker container that exists already. A family's has `{name}` in it.
     pub container: Option<String>,
-    /// The URL of an HTTP backend that runs the actor.
+    /// The URL of an HTTP backend that runs the actor. It gets the `--backend-*` credentials,
+    /// unless `--backend` names another server. An actor that has no `command`, `container` or
+    /// `backend` is run by the coordinator's own backend.
     pub backend: Option<String>,
-    /// Hosts, as exact names, {name} patterns, "*.suffix" or "*". Default: NAME[.SPACE].localhost.
+    /// The hosts that lead to the actor: exact names, a family's `{name}` patterns, `"*.suffix"` or
+    /// `"*"`. They win in that order, and all win over `--host-pattern`, which does not lead to an
+    /// actor that has this key. Default: `NAME.localhost`, or `NAME.SPACE.localhost`.
     pub hosts: Option<Words>,
     /// The port that the actor listens on. Default: a free one, or a container's only exposed one.
     #[serde(default, deserialize_with = "key_types::port")]
     #[schemars(with = "Option<Number>")]
     pub port: Option<NonZero<u16>>,
-    /// Whose socket may listen on a program's port. Default: own.
+    /// Whose socket may listen on a program's port. Default: `own`.
     pub listener: Option<Listener>,
     /// An address at which a TCP connection wakes and reaches the actor. A change needs a restart.
     pub tcp: Option<Listen>,
-    /// The folder that the actor's commands run in. Default: this file's folder.
+    /// The folder that the actor's commands run in. In a family of programs, a name whose folder
+    /// does not exist gets `actor_not_found`. Default: this file's folder.
     #[serde(default, deserialize_with = "key_types::folder")]
     #[schemars(with = "Option<String>")]
     pub dir: Option<String>,
-    /// The user that the actor's commands run as, or USER:GROUP. {name} is filled in.
+    /// The user that the actor's commands run as, or `USER:GROUP`. `{name}` is filled in. Default:
+    /// Rouse's own.
     pub user: Option<String>,
-    /// Files of variables for the actor's commands, as Compose reads them. `env` wins over them.
+    /// One or more files of variables for the actor's commands, as Compose reads them. `env` wins
+    /// over them.
     pub env_file: Option<Words>,
     /// Environment variables for the actor's commands.
     #[schemars(with = "Option<BTreeMap<String, Scalar>>")]
     pub env: Option<BTreeMap<String, String>>,
     /// The names of a family's members. Default: any.
     pub names: Option<Words>,
-    /// The actor's ready check: tcp (the default), http, http:/PATH, none, exec:COMMAND, or
-    /// exit for a job.
+    /// How Rouse tells that the actor is ready for requests: `tcp`, `http`, `http:/PATH`, `none`,
+    /// `exec:COMMAND`, which must exit with 0, or `exit` for a job. Default: `tcp`, and a
+    /// container's health check too.
     pub ready: Option<Ready>,
-    /// How long the actor may take to become ready. Default: 5m.
+    /// How long the actor may take to become ready. For a backend's actor, it takes the place of
+    /// `--resume-timeout`. Default: `5m`.
     pub start_timeout: Option<Time>,
-    /// A command that stops the program, in place of the signal. {pid} is filled in too.
+    /// A command that stops the program, in place of the signal. `{pid}` is filled in too.
     pub stop: Option<Words>,
-    /// The signal that stops the program. Default: TERM.
+    /// The signal that stops the program. Default: `TERM`.
     pub stop_signal: Option<StopSignal>,
-    /// How long the actor has to exit once it is told to stop, before it is killed. Default: 10s.
+    /// How long the actor has to exit once it is told to stop, before it is killed. Default: `10s`.
     pub stop_timeout: Option<Time>,
-    /// How long a request waits for the actor. Default: 60s.
+    /// How long a request waits for the actor, up to an hour. `--max-hold` caps it, though under
+    /// `rouse run` only if that is set. Default: `60s`.
     pub hold: Option<Hold>,
-    /// How long the actor may go unused before it sleeps: 2s or more, or never. Default: 15m.
+    /// How long the actor may go unused before it sleeps: `2s` or more, or `never`. An actor that
+    /// lacks this key takes its backend's `idle_ms` (which is read only if `--idle` is given), or
+    /// else `--idle`, or else the key under `defaults`. Default: `15m`.
     pub idle: Option<IdleTime>,
-    /// How the actor is put to sleep. Default: stop.
+    /// How the actor is put to sleep. Writing `stop` out also accepts that a container's tmpfs is
+    /// emptied. Default: `stop`.
     pub sleep: Option<SleepMode>,
-    /// Whether a WebSocket or a TCP connection keeps the actor awake while no data passes.
-    /// Default: keep_awake.
+    /// Whether a WebSocket or a TCP connection keeps the actor awake while no data passes. Default:
+    /// `keep_awake`.
     pub quiet_connections: Option<QuietConnections>,
-    /// How the actor is asked before a sleep: http:/PATH, where 409 or 423 means busy, or a command
-    /// that exits 0 while it is busy, or none.
+    /// How the actor is asked, just before a sleep, whether it has work in the background:
+    /// `http:/PATH`, where 409 or 423 means busy, or a command that exits with 0 while it is busy,
+    /// or `none`.
     pub busy: Option<Words>,
     /// Text that makes a 2xx answer to `busy: http:/PATH` mean busy too.
     #[schemars(with = "Option<Scalar>")]
     pub busy_if: Option<String>,
-    /// When the actor is kept awake with no request: always, or a list of windows.
+    /// When the actor is kept awake with no request: `always`, or a list of windows.
     pub awake: Option<Awake>,
     /// Actors that are made ready first, and stay awake while this one is.
     pub needs: Option<Words>,
@@ -113,13 +128,14 @@ pub struct ActorKeys {
     #[serde(default, deserialize_with = "key_types::count_or_zero")]
     #[schemars(with = "Option<Number>")]
     pub max_paused: Option<u32>,
-    /// Actors with the same group share max_awake and max_paused.
+    /// A name. Actors with the same group share `max_awake` and `max_paused`.
     pub group: Option<String>,
-    /// Which requests wake the actor. Default: request.
+    /// Which requests wake the actor. Default: `request`.
     pub wake_on: Option<WakeOn>,
     /// Rules for requests that neither wake the actor nor keep it awake.
     pub passive: Option<Vec<Passive>>,
-    /// The page that a browser sees during a start: true (the default), false, or an HTML file.
+    /// The page that a browser sees while the actor starts: `true`, `false`, or the path of an HTML
+    /// file. Default: `true`.
     #[schemars(with = "Option<Scalar>")]
     pub waiting_page: Option<Words>,
 }

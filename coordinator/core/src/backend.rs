@@ -289,7 +289,7 @@ pub struct Route {
     pub address: SocketAddr,
     /// The route promise, which counts from when the core made the call. For this long, the address
     /// must serve this actor, refuse connections, or turn requests away unread with a stale header
-    /// (see docs/backend.md). Envoy caches the route for no longer. Zero promises nothing, so every
+    /// (see docs/reference/backend-api.md). Envoy caches the route for no longer. Zero promises nothing, so every
     /// request then needs a lookup.
     pub ttl: Duration,
     /// The actor's own idle time, which overrides the policy's. It is ignored for an actor whose

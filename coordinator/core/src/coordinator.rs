@@ -192,7 +192,24 @@ impl Coordinator {
     /// failed. An actor may come up twice.
     pub fn actors_of_note(&self) -> Vec<ActorId> {
         let recorded = self.replica.records.schedule().actors();
-        [recorded, self.replica.cooldowns.failed_actors()].concat()
+        [recorded, self.failed_actors()].concat()
+    }
+
+    /// Returns the actors whose last start on this replica failed.
+    pub fn failed_actors(&self) -> Vec<ActorId> {
+        self.replica.cooldowns.failed_actors()
+    }
+
+    /// Returns the actors that have a history, which is all that is left of a sleeper that no catalog
+    /// lists. The answer may be a few seconds old, and an actor may come up twice.
+    pub async fn actors_with_history(&self) -> Vec<ActorId> {
+        self.replica.history.actors().await
+    }
+
+    /// Returns the time, in Unix milliseconds, since which an empty history means that nothing has
+    /// happened to its actor.
+    pub fn history_complete_since(&self) -> u64 {
+        self.replica.history.complete_since()
     }
 
     /// Returns how long ago Rouse put the actor to sleep, if nothing shows that it has run since.

@@ -6,7 +6,10 @@
 use std::{
     collections::VecDeque,
     num::NonZeroUsize,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
     time::{Duration, SystemTime},
 };
 
@@ -17,7 +20,11 @@ use rouse_proto::{ActorId, timing::millis};
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, timeout};
 
-use crate::{lease::StoreResult, state::Obstacle, trace::Trace};
+use crate::{
+    lease::{Cursor, StoreResult},
+    state::Obstacle,
+    trace::Trace,
+};
 
 /// An actor's history keeps this many entries, and drops the oldest first.
 pub const MOST_KEPT: usize = 10;
@@ -25,6 +32,8 @@ pub const MOST_KEPT: usize = 10;
 pub const KEPT_FOR: Duration = Duration::from_secs(86_400);
 const REMEMBERED_ACTORS: NonZeroUsize = NonZeroUsize::new(5000).unwrap();
 const RECENT_ACTORS: NonZeroUsize = NonZeroUsize::new(100).unwrap();
+/// However many people watch the status page, the shared store's names are scanned no more often.
+const NAMES_FRESH_FOR: Duration = Duration::from_secs(5);
 /// The shared store gets this long to answer, after which the history in memory is used.
 const STORE_WAIT: Duration = Duration::from_secs(1);
 /// Every request for an actor may fail in its lookup, so only one such failure is kept in this
@@ -117,6 +126,8 @@ pub trait HistoryStore: Send + Sync {
     async fn add(&self, actor: &ActorId, entry: &HistoryEntry) -> StoreResult<()>;
     /// Returns the entries that are kept for the actor, which are none for an unknown actor.
     async fn history(&self, actor: &ActorId) -> StoreResult<Vec<HistoryEntry>>;
+    /// Returns a batch of the actors that have a history, and the cursor for the next batch.
+    async fn scan_histories(&self, cursor: Cursor) -> StoreResult<(Vec<ActorId>, Option<Cursor>)>;
 }
 
 /// This replica's access to histories. An entry that cannot go to the shared store stays in memory.
@@ -128,6 +139,10 @@ pub(crate) struct History {
     /// When each actor last had an entry for a failure outside a flight.
     last_failures: Mutex<LruCache<ActorId, Instant>>,
     recent: Mutex<LruCache<ActorId, ()>>,
+    /// The actors that had a history in the shared store at its last scan, and when that scan ended.
+    stored_actors: tokio::sync::Mutex<Option<(Instant, Vec<ActorId>)>>,
+    /// The time, in Unix milliseconds, since which no actor's history has been dropped from memory.
+    complete_since: AtomicU64,
     /// When the shared store last got an entry for a name that the backend has not confirmed.
     last_unknown_name: Mutex<Option<Instant>>,
 }
@@ -135,10 +150,52 @@ pub(crate) struct History {
 impl History {
     /// Returns an empty history, which marks each new entry with the replica's name, `node`.
     pub fn new(node: String, shared: Option<Arc<dyn HistoryStore>>) -> Self {
-        let own = Mutex::new(LruCache::sparse(REMEMBERED_ACTORS));
-        let last_failures = Mutex::new(LruCache::sparse(REMEMBERED_ACTORS));
-        let recent = Mutex::new(LruCache::sparse(RECENT_ACTORS));
-        Self { node, shared, own, last_failures, recent, last_unknown_name: Mutex::default() }
+        Self {
+            node,
+            shared,
+            own: Mutex::new(LruCache::sparse(REMEMBERED_ACTORS)),
+            last_failures: Mutex::new(LruCache::sparse(REMEMBERED_ACTORS)),
+            recent: Mutex::new(LruCache::sparse(RECENT_ACTORS)),
+            stored_actors: tokio::sync::Mutex::default(),
+            complete_since: unix_millis().into(),
+            last_unknown_name: Mutex::default(),
+        }
+    }
+
+    /// Returns the actors that have a history in the shared store, and those that have slept or exited
+    /// by the one in memory. A client can invent any number of names that only fail, so those in
+    /// memory are left out.
+    pub async fn actors(&self) -> Vec<ActorId> {
+        let mut stored = self.stored_actors.lock().await;
+        if stored.as_ref().is_none_or(|(at, _)| at.elapsed() >= NAMES_FRESH_FOR) {
+            let found = self.scan_store().await;
+            *stored = Some((Instant::now(), found));
+        }
+        let is_stop =
+            |entry: &HistoryEntry| matches!(entry.what, HistoryKind::Slept | HistoryKind::Exited);
+        let own = self.own.lock();
+        let stopped =
+            own.iter().filter(|(_, entries)| entries.iter().any(is_stop)).map(|(actor, _)| actor);
+        stored.iter().flat_map(|(_, actors)| actors).chain(stopped).cloned().collect()
+    }
+
+    /// Returns as many of the shared store's actors as it lists within `STORE_WAIT`.
+    async fn scan_store(&self) -> Vec<ActorId> {
+        let (mut found, mut next) = (Vec::new(), Some(Cursor::default()));
+        let scan = async {
+            while let Some((shared, cursor)) = self.shared.as_ref().zip(next) {
+                let batch;
+                (batch, next) = shared.scan_histories(cursor).await.unwrap_or_default();
+                found.extend(batch);
+            }
+        };
+        let _ = timeout(STORE_WAIT, scan).await;
+        found
+    }
+
+    /// Returns the time since which an empty history means that nothing has happened.
+    pub fn complete_since(&self) -> u64 {
+        self.complete_since.load(Ordering::Relaxed)
     }
 
     /// Returns the actors for which this replica has most recently added an entry.
@@ -164,6 +221,12 @@ impl History {
     pub fn add_here(&self, actor: &ActorId, entry: HistoryEntry) {
         self.recent.lock().put(actor.clone(), ());
         let mut own = self.own.lock();
+        if own.len() == REMEMBERED_ACTORS.get()
+            && !own.contains(actor)
+            && let Some(dropped) = own.peek_lru().and_then(|(_, entries)| entries.back())
+        {
+            self.complete_since.fetch_max(dropped.at_ms, Ordering::Relaxed);
+        }
         let kept = own.get_or_insert_mut_ref(actor, || VecDeque::with_capacity(1));
         if kept.len() == MOST_KEPT {
             kept.pop_front();
@@ -221,10 +284,23 @@ mod tests {
         history.add(&a, HistoryEntry { at_ms: 1, ..HistoryEntry::now(HistoryKind::Slept) }).await;
         let kept: Vec<_> = history.of(&a).await.iter().flat_map(|one| one.call_ms).collect();
         assert_eq!(kept, (16..25).collect::<Vec<_>>());
+        history.add_here(&actor("invented"), HistoryEntry::now(HistoryKind::WakeFailed));
+        assert_eq!(history.actors().await, std::slice::from_ref(&a));
 
         for number in 0..REMEMBERED_ACTORS.get() {
             history.add_here(&actor(&format!("n{number}")), HistoryEntry::now(HistoryKind::Woke));
         }
         assert_eq!(history.of(&a).await, []);
+    }
+
+    #[test]
+    fn it_is_complete_only_since_the_last_entry_that_it_has_dropped() {
+        let history = History::new("here".into(), None);
+        let started = history.complete_since();
+        for number in 1..=REMEMBERED_ACTORS.get() as u64 + 2 {
+            let entry = HistoryEntry { at_ms: started + number, ..HistoryEntry::default() };
+            history.add_here(&actor(&format!("n{number}")), entry);
+        }
+        assert_eq!(history.complete_since(), started + 2);
     }
 }

@@ -76,10 +76,14 @@ pub struct GatewayConfig {
     #[arg(long, value_name = "IP:PORT", default_value = "127.0.0.1:9901", value_parser = admin)]
     pub admin: AdminAddress,
     /// Serve the admin interface's /ready and /stats/prometheus here, and nothing else of it
+    ///
+    /// Probes and Prometheus can use this address, so that --admin can stay on loopback.
     #[arg(long, value_name = "IP:PORT", value_parser = values::listen_address)]
     pub(crate) metrics_listen: Option<SocketAddr>,
     /// How a host names its actor; {space} and {port} are optional; repeatable
     /// [default: {name}.{space}.localhost]
+    ///
+    /// Of several patterns, the first that matches wins.
     #[arg(long, value_name = "PATTERN")]
     pub(crate) host_pattern: Vec<HostPattern>,
     /// How a path names its actor, like /sandboxes/{space}/{name}; it wins over the host
@@ -91,25 +95,28 @@ pub struct GatewayConfig {
     /// Take TCP connections for an actor, or for one of its named ports; repeatable
     #[arg(long, value_name = "LISTEN=ACTOR[:PORT]", value_parser = tcp)]
     pub tcp: Vec<TcpListenerConfig>,
-    /// Take calls between Kubernetes Services at these ports, on all addresses; implies --directory
+    /// Take calls between Kubernetes Services at these ports, on all addresses whatever --listen
+    /// says; implies --directory
     #[arg(long, value_name = "FIRST-LAST")]
     pub(crate) intercept_ports: Option<InterceptPorts>,
-    /// Make a listener on 0.0.0.0 take IPv6 too, if this machine has it
+    /// Make a listener on 0.0.0.0 take IPv6 too, if the machine that prints the config has it
     #[arg(long)]
     pub(crate) dual_stack: bool,
     /// A header whose value, space/name, wins over the host
+    ///
+    /// Any client that can send the header can then name any actor.
     #[arg(long, value_name = "NAME", value_parser = header_name)]
     pub(crate) actor_header: Option<String>,
-    /// A custom domain; repeatable
+    /// A custom domain for one actor, which wins over --host-pattern; repeatable
     #[arg(long, value_name = "HOST=ACTOR", value_parser = custom_host)]
     pub(crate) host: Vec<(String, ActorId)>,
-    /// How long a request waits; keep it above the TTL of any lock in the backend [default: 15s]
+    /// How long a request waits for its actor; keep it above the TTL of any lock in the backend [default: 15s]
     #[arg(long, value_name = "TIME", value_parser = values::duration_or_zero)]
     pub(crate) hold: Option<Duration>,
     /// The longest hold that a request may ask for
     #[arg(long, value_name = "TIME", default_value = "60s", value_parser = values::duration)]
     pub(crate) max_hold: Duration,
-    /// Paths that never wake an actor; repeatable
+    /// Requests whose path starts like this never wake an actor; repeatable
     #[arg(long, value_name = "PREFIX", value_parser = path_prefix)]
     pub(crate) no_wake_path: Vec<String>,
     /// Ask the coordinators for hosts, and for each actor's own settings; implies --watch-tunnels
@@ -129,15 +136,24 @@ pub struct GatewayConfig {
     #[arg(long, value_name = "ORIGIN", value_parser = origin)]
     pub(crate) cors_origin: Vec<String>,
     /// Routes cached by each Envoy worker; 0 turns the cache off
+    ///
+    /// With --filter native, all workers share one cache of this size.
     #[arg(long, value_name = "N", default_value = "20000", value_parser = clap::value_parser!(u32).range(..=1_000_000))]
     pub(crate) cached_routes: u32,
     /// Further clusters for actors' addresses, used once there are over 1,000 addresses
+    ///
+    /// Their statistics are under names like actors_http1_3.
     #[arg(long, value_name = "N", default_value = "8", value_parser = clap::value_parser!(u8).range(..=64))]
     pub(crate) address_shards: u8,
     /// Envoy's heap limit, near which it sheds new requests
+    ///
+    /// The limits on held bodies and on connections follow from it. It is at least 40MiB, since
+    /// Envoy and the filter take about 27 MiB, and 1 MiB for each worker.
     #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = values::memory)]
     pub(crate) max_memory: u64,
-    /// Clients at once [default: what --max-memory and this shell's `ulimit -Hn` allow]
+    /// How many clients may be connected at once [default: what --max-memory and this shell's `ulimit -Hn` allow]
+    ///
+    /// That is one for each 8 KiB of --max-memory, and at most three quarters of `ulimit -Hn`.
     #[arg(long, value_name = "N", value_parser = values::limit)]
     pub(crate) max_connections: Option<usize>,
     /// How many proxies stand in front, whose forwarding headers are believed. Unless every
@@ -145,6 +161,9 @@ pub struct GatewayConfig {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(..=32))]
     pub trusted_hops: Option<u8>,
     /// How long an idle connection to an actor is kept; keep it below the actor's own time
+    ///
+    /// A request fails if the actor closes a connection just as it is sent. For example, gunicorn
+    /// closes an idle one after 2 s.
     #[arg(long, value_name = "TIME", default_value = "1s", value_parser = values::duration)]
     pub(crate) actor_keep_alive: Duration,
     /// Write a JSON line for each request here, like /dev/stdout
@@ -163,6 +182,8 @@ pub struct GatewayConfig {
     #[arg(long, value_name = "PORT", value_parser = clap::value_parser!(u16).range(1..))]
     pub(crate) substrate_connect_port: Option<u16>,
     /// Do not open the module and certificates, because they exist only where Envoy runs
+    ///
+    /// The version of this machine's Envoy is then not asked either.
     #[arg(long)]
     pub(crate) skip_file_checks: bool,
     /// Print only what to add to an Envoy config of your own

@@ -18,6 +18,7 @@ static WASM: ModuleKind = ModuleKind {
     file: "rouse_filter.wasm",
     flag: "--wasm",
     name: "a Wasm module",
+    how_to_get: "run `rustup target add wasm32-unknown-unknown` and repeat `cargo install` with --force",
     magic: b"\0asm",
     embedded: include_bytes!(concat!(env!("OUT_DIR"), "/rouse_filter.wasm")),
 };
@@ -30,6 +31,7 @@ static NATIVE: ModuleKind = ModuleKind {
     file: "librouse_filter.so",
     flag: "--module",
     name: "a shared library",
+    how_to_get: "build it with `make filter` and copy it there",
     magic: b"\x7fELF",
     embedded: &[],
 };
@@ -58,9 +60,11 @@ struct ModuleKind {
     flag: &'static str,
     /// The words for this kind of file in an error message.
     name: &'static str,
+    /// What an error message advises if the file is missing.
+    how_to_get: &'static str,
     /// The first four bytes of every such file.
     magic: &'static [u8; 4],
-    /// The copy inside this binary. It is empty unless it is Wasm and `make build` made the binary.
+    /// The copy inside this binary. It is empty unless it is Wasm and the build script found one.
     embedded: &'static [u8],
 }
 
@@ -111,17 +115,28 @@ impl FilterModule {
     }
 }
 
+/// Returns the folder `PREFIX/KIND/rouse`, where `PREFIX/bin` holds this binary. An installation has
+/// the filter in the kind `share`, and Envoy in `libexec`.
+pub fn installed_folder(kind: &str) -> anyhow::Result<PathBuf> {
+    let folder = binary_folder()?;
+    Ok(folder.parent().unwrap_or(&folder).join(kind).join("rouse"))
+}
+
+fn binary_folder() -> anyhow::Result<PathBuf> {
+    let binary = std::env::current_exe()?.canonicalize()?;
+    Ok(binary.parent().context("the binary is in no folder")?.to_owned())
+}
+
 /// Looks for the module beside the binary, and then in `../share/rouse`, where `make install` puts
 /// it.
-fn installed(ModuleKind { file, flag, .. }: &ModuleKind) -> anyhow::Result<PathBuf> {
-    let binary = std::env::current_exe()?.canonicalize()?;
-    let folder = binary.parent().context("the binary is in no folder")?;
-    let shared = folder.parent().unwrap_or(folder).join("share/rouse");
-    [folder.join(file), shared.join(file)].into_iter().find(|path| path.exists()).with_context(|| {
-        format!(
-            "{file} is in neither {} nor {}; build it with `make filter` and copy it there, or name it with {flag}",
-            folder.display(),
-            shared.display(),
-        )
-    })
+fn installed(ModuleKind { file, flag, how_to_get, .. }: &ModuleKind) -> anyhow::Result<PathBuf> {
+    let (folder, shared) = (binary_folder()?, installed_folder("share")?);
+    [folder.join(file), shared.join(file)].into_iter().find(|path| path.exists()).with_context(
+        || {
+            let (folder, shared) = (folder.display(), shared.display());
+            format!(
+                "{file} is in neither {folder} nor {shared}; {how_to_get}, or name it with {flag}"
+            )
+        },
+    )
 }

@@ -89,10 +89,9 @@ pub struct WhyFlags {
 impl WhyFlags {
     /// Asks a replica about the actor, and returns the text to print.
     pub async fn run(self) -> anyhow::Result<String> {
-        let (actor, json) = self
-            .admin
-            .get::<ActorSummary>(&format!("/actors/{}", self.actor), self.token.headers()?)
-            .await?;
+        let headers = self.token.headers(Some(&self.admin.address()?))?;
+        let (actor, json) =
+            self.admin.get::<ActorSummary>(&format!("/actors/{}", self.actor), headers).await?;
         if self.json {
             return Ok(json);
         }

@@ -12,7 +12,7 @@ pub struct EnvoyConfigFlags {
     /// A rouse.yaml, for the flags under its `gateway`; implies --directory
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// Print the bootstrap as JSON, which Envoy reads too
+    /// Print the config as JSON, which Envoy reads too
     #[arg(long)]
     json: bool,
     #[command(flatten)]

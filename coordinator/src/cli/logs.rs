@@ -84,8 +84,12 @@ impl LogsFlags {
     ) -> anyhow::Result<(Vec<u8>, String)> {
         let query =
             url::form_urlencoded::Serializer::new(String::new()).append_pair(name, value).finish();
-        let response =
-            fetch(admin, &format!("/logs/{}?{query}", self.actor), self.token.headers()?).await?;
+        let response = fetch(
+            admin,
+            &format!("/logs/{}?{query}", self.actor),
+            self.token.headers(Some(admin))?,
+        )
+        .await?;
         let (status, said) =
             (response.status(), || printable(&String::from_utf8_lossy(response.body())));
         ensure!(status.is_success(), "{}: {:.400} ({status})", self.actor, said());

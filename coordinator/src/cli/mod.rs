@@ -8,6 +8,7 @@ mod coordinator_client;
 mod doctor;
 mod envoy_config;
 mod logs;
+mod manual;
 mod operator_token;
 mod release;
 mod run;
@@ -28,21 +29,29 @@ use tokio::runtime::Builder;
 
 use self::sections::{ConfigSection, check_companions};
 
-/// Holds requests for sleeping actors in Envoy, wakes them, and puts idle ones to sleep.
+/// What `rouse --help` and the man page say after the list of commands.
+const FIRST_STEPS: &str = "\
+An actor is anything that Rouse puts to sleep and wakes, such as a program or a container. To start with one, run this and open http://127.0.0.1:8080/:
+
+  rouse run --idle 10s -- rouse-demo hello
+
+The packages install the manual as share/doc/rouse/README.md, under /usr or /usr/local.";
+
+/// Puts idle programs and services to sleep, and wakes them when a request comes.
 #[derive(Parser)]
-#[command(name = "rouse", version)]
+#[command(name = "rouse", version, after_help = FIRST_STEPS)]
 enum Command {
     /// Run Envoy, a coordinator and your programs, from one command or one file
     Run(run::RunFlags),
     /// Validate a rouse.yaml, and list its actors
     Check(check::CheckFlags),
-    /// Run a coordinator
-    Serve(serve::CoordinatorConfig),
-    /// Print a complete Envoy bootstrap
-    EnvoyConfig(envoy_config::EnvoyConfigFlags),
-    /// List the resumes under way on all replicas
+    /// Run one coordinator, which wakes actors for Envoy and puts idle ones to sleep
+    Serve(Box<serve::CoordinatorConfig>),
+    /// Print a complete config for an Envoy that runs Rouse's filter
+    EnvoyConfig(Box<envoy_config::EnvoyConfigFlags>),
+    /// List the wakes under way on all replicas, or print a link to the status page
     Status(status::StatusFlags),
-    /// List the actors that are awake or changing
+    /// List the actors, and what each is doing
     Ls(actors::ListFlags),
     /// Show an actor's recent wakes, sleeps and failures
     Why(actors::WhyFlags),
@@ -59,7 +68,13 @@ enum Command {
     /// Before removing Rouse from Kubernetes: scale up what sleeps, and delete what Rouse stored
     Release(release::ReleaseFlags),
     /// Print a completion script
-    Completions { shell: clap_complete::Shell },
+    Completions {
+        /// The shell that the script is for
+        shell: clap_complete::Shell,
+    },
+    /// Print a generated page of the manual, or write the man pages
+    #[command(subcommand, hide = true)]
+    Manual(manual::ManualPart),
 }
 
 /// Parses the process's arguments, and runs the subcommand that they name to its end.
@@ -88,6 +103,7 @@ pub fn run() -> anyhow::Result<()> {
         Command::Wake(flags) => block_on(flags.run()),
         Command::Doctor(flags) => block_on(flags.run()),
         Command::Release(flags) => print(&block_on(flags.run())?),
+        Command::Manual(part) => print(&part.run(Command::command())?),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Command::command(), "rouse", &mut script);

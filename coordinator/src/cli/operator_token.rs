@@ -1,23 +1,48 @@
-//! The flag with which a command shows a coordinator that it comes from an operator.
+//! The operator's token on the command line: the flag that names it, the one that `rouse run` makes
+//! for itself, and the link to the status page that holds it.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
+use anyhow::Context;
 use http::{HeaderMap, header::AUTHORIZATION};
-use rouse_system::{BearerToken, FlagFile};
+use rouse_system::{BearerToken, FlagFile, HostPort, state, tls};
+
+use crate::run::{RunInfo, TOKEN_FILE};
 
 /// The flag that names a file with the coordinator's operator token.
 #[derive(clap::Args)]
 pub struct OperatorToken {
-    /// The coordinator's operator token, for a caller that it does not trust otherwise
+    /// A file with the coordinator's operator token. That of your own `rouse run` is found by itself
     #[arg(long, env = "ROUSE_OPERATOR_TOKEN_FILE", value_name = "FILE")]
     operator_token_file: Option<PathBuf>,
 }
 
 impl OperatorToken {
-    /// Returns the headers that carry the token, which are empty if the flag is not given.
-    pub fn headers(&self) -> anyhow::Result<HeaderMap> {
-        let file = FlagFile::given("--operator-token-file", self.operator_token_file.as_ref());
-        let token = file.map(BearerToken::load).transpose()?;
-        Ok(token.map(|token| (AUTHORIZATION, token.header())).into_iter().collect())
+    /// Returns the token in the flag's file. Without the flag, it returns that of this user's
+    /// `rouse run` at the admin port `admin`, if there is such a run.
+    pub fn load(&self, admin: Option<&HostPort>) -> anyhow::Result<Option<BearerToken>> {
+        let file = self.operator_token_file.clone().or_else(|| RunInfo::token_file_at(admin?));
+        FlagFile::given("--operator-token-file", file.as_ref()).map(BearerToken::load).transpose()
     }
+
+    /// Returns the headers that carry the token that [`Self::load`] finds, which may be none.
+    pub fn headers(&self, admin: Option<&HostPort>) -> anyhow::Result<HeaderMap> {
+        Ok(self.load(admin)?.map(|token| (AUTHORIZATION, token.header())).into_iter().collect())
+    }
+}
+
+/// Writes a new token to a file in the state folder, and returns the file's path and the token. Each
+/// run makes its own, so an old link that somebody has kept or shared is worth nothing.
+pub fn make_token(folder: &Path) -> anyhow::Result<(PathBuf, String)> {
+    let token = format!("{:032x}", u128::from_le_bytes(tls::random_bytes()?));
+    let path = folder.join(TOKEN_FILE);
+    state::replace(&path, &token).with_context(|| format!("cannot write {}", path.display()))?;
+    Ok((path, token))
+}
+
+/// Returns the link that opens the status page with the token. The token is in the fragment, which
+/// a browser sends to no server and leaves out of every `Referer`.
+pub fn status_link(admin: &HostPort, token: &str) -> String {
+    let token: String = url::form_urlencoded::byte_serialize(token.as_bytes()).collect();
+    format!("http://{admin}/#token={token}")
 }

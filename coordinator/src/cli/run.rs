@@ -13,14 +13,16 @@ use rouse_backends::missing_program;
 use rouse_catalog::{ListedName, Listing, Platform, Settings, Source, default_file, values};
 use rouse_gateway::{
     AdminAddress, GatewayConfig,
-    module::{FilterHost, FilterModule},
+    module::{FilterHost, FilterModule, installed_folder},
     version::EnvoyVersion,
 };
+use rouse_proto::HostPattern;
 use rouse_system::{Digest, Port, state};
 use serde_json::json;
 
 use super::{
     check::warnings,
+    operator_token::{make_token, status_link},
     sections::{ConfigSection, flag_with},
     serve::CoordinatorConfig,
 };
@@ -50,7 +52,10 @@ pub struct RunFlags {
     /// What runs the actors that have no `command`, `container` or `backend`
     #[arg(long, value_name = "URL", conflicts_with = "program")]
     backend: Option<String>,
-    /// Envoy 1.37.6, 1.38.4, 1.39.1 or later [default: envoy, from PATH]
+    /// The Envoy to run, in place of the one that came with Rouse
+    ///
+    /// It must be 1.37.6, 1.38.4, 1.39.1 or later. The packages have one in libexec/rouse, and only
+    /// if that is missing does the default apply. [default: envoy, from PATH]
     #[arg(long, env = "ENVOY_BIN", value_name = "PATH")]
     envoy: Option<PathBuf>,
     /// Which build of the filter Envoy runs [default: wasm]
@@ -63,8 +68,14 @@ pub struct RunFlags {
     #[arg(long, value_name = "PATH")]
     wasm: Option<PathBuf>,
     /// Where the run keeps its files [default: one for each config, in the user's state folder]
+    ///
+    /// That folder is $XDG_STATE_HOME/rouse, or else ~/.local/state/rouse.
     #[arg(long, env = "ROUSE_STATE_DIR", value_name = "DIR")]
     state_dir: Option<PathBuf>,
+    /// A file with the operator's token, which the status page's buttons and programs' output need
+    /// [default: a new token for each run, in the state folder]
+    #[arg(long, env = "ROUSE_OPERATOR_TOKEN_FILE", value_name = "FILE")]
+    operator_token_file: Option<PathBuf>,
     /// A program to run as one actor, `app`, for every host. {port} is filled in, and PORT is set
     #[arg(last = true, conflicts_with = "config")]
     program: Vec<String>,
@@ -127,12 +138,26 @@ impl RunFlags {
             version.check_is_safe()?;
         }
         let home = settings.source.folder.canonicalize()?;
-        let info = RunInfo { home, grpc: reachable(grpc.0), admin: reachable(admin.0) };
+        let (token_file, new_token) = match self.operator_token_file.or(serve.operator_token_file) {
+            Some(file) => (absolute(file)?, None),
+            None => make_token(&folder).map(|(file, token)| (file, Some(token)))?,
+        };
+        serve_flags.push(flag_with("--operator-token-file", &token_file));
+        let actor_url =
+            format!("{}://{}:{}", scheme(&gateway), HostPattern::DEFAULT, gateway.listen.port());
+        serve_flags.extend((!is_set("actor_url")).then(|| flag_with("--actor-url", actor_url)));
+        let (grpc_address, admin_address) = (reachable(grpc.0), reachable(admin.0));
+        let info = RunInfo {
+            home,
+            grpc: grpc_address,
+            admin: admin_address,
+            token_file: Some(token_file),
+        };
         warnings(&settings).iter().for_each(|warning| eprintln!("warning: {warning}"));
         let tcp_listens = gateway.tcp.iter().map(|tcp| tcp.listen);
         let certificates = gateway.tls.certificate_files();
         supervise(RunConfig {
-            banner: banner(&settings, &gateway, &info),
+            banner: banner(&settings, &gateway, &status_page(admin_address, new_token)),
             listens: [gateway.listen].into_iter().chain(tcp_listens).collect(),
             envoy_admin: gateway.admin.clone(),
             certificates: certificates.iter().map(absolute).collect::<Result<_, _>>()?,
@@ -176,9 +201,12 @@ impl RunFlags {
         Ok((settings, true))
     }
 
-    /// Returns the absolute path of the Envoy program.
+    /// Returns the absolute path of the Envoy program: the one that `--envoy` or `ENVOY_BIN` names,
+    /// or else the one that was installed with Rouse, or else the one on `PATH`.
     fn envoy(&self) -> anyhow::Result<PathBuf> {
-        let name = self.envoy.as_deref().unwrap_or(Path::new("envoy"));
+        let packaged =
+            Some(installed_folder("libexec")?.join("envoy")).filter(|path| path.exists());
+        let name = self.envoy.as_deref().or(packaged.as_deref()).unwrap_or(Path::new("envoy"));
         let found = which::which(name).ok().with_context(|| {
             format!(
                 "cannot find the program `{}`. Rouse needs Envoy 1.37.6 or later: install it as described at \
@@ -255,10 +283,30 @@ fn reachable(listen: SocketAddr) -> SocketAddr {
     if listen.ip().is_unspecified() { (Ipv4Addr::LOCALHOST, listen.port()).into() } else { listen }
 }
 
+fn scheme(gateway: &GatewayConfig) -> &'static str {
+    if gateway.tls.tls_cert.is_some() { "https" } else { "http" }
+}
+
+/// Returns how the banner gives the status page. The link holds a token that this run has made, unless
+/// the banner goes to systemd's journal, which keeps it and lets others read it.
+fn status_page(admin: SocketAddr, new_token: Option<String>) -> String {
+    match new_token.filter(|_| !writes_to_journal()) {
+        Some(token) => status_link(&admin.into(), &token),
+        None => format!("http://{admin}/"),
+    }
+}
+
+/// Returns whether standard output is the stream that systemd names in `JOURNAL_STREAM`. A desktop's
+/// terminal can inherit that variable, so its presence alone says nothing.
+fn writes_to_journal() -> bool {
+    let stream =
+        rustix::fs::fstat(std::io::stdout()).map(|own| format!("{}:{}", own.st_dev, own.st_ino));
+    stream.is_ok_and(|own| env::var("JOURNAL_STREAM") == Ok(own))
+}
+
 /// Returns the text that tells the user where Rouse and each of its actors can be reached.
-fn banner(settings: &Settings, gateway: &GatewayConfig, info: &RunInfo) -> String {
-    let (scheme, port) =
-        (if gateway.tls.tls_cert.is_some() { "https" } else { "http" }, gateway.listen.port());
+fn banner(settings: &Settings, gateway: &GatewayConfig, status_page: &str) -> String {
+    let (scheme, port) = (scheme(gateway), gateway.listen.port());
     let own = format!("{scheme}://{}/", reachable(gateway.listen));
     let line = |Listing { name, spec, .. }: &Listing| {
         let address = match spec.hosts.first()?.to_string().as_str() {
@@ -275,5 +323,5 @@ fn banner(settings: &Settings, gateway: &GatewayConfig, info: &RunInfo) -> Strin
         0 => String::new(),
         more => format!("  and {more} more, which `rouse check` lists\n"),
     };
-    format!("Rouse is serving at {own}, with its status at http://{}/\n{shown}{rest}", info.admin)
+    format!("Rouse is serving at {own}, with its status at {status_page}\n{shown}{rest}")
 }

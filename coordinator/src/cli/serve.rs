@@ -20,7 +20,7 @@ use tracing::{Level, warn};
 use super::{sections::ConfigSection, store_flags::StoreFlags};
 use crate::{
     reload::{ActorConstraints, Reloader, review_changed_actors},
-    server::{self, Listeners, ServerState},
+    server::{self, Listeners, ServerState, links::ActorUrl},
     stores::Stores,
     telemetry::{Metrics, TraceExport, logging},
 };
@@ -40,7 +40,7 @@ pub struct CoordinatorConfig {
     /// A rouse.yaml, for its actors and the flags under its `coordinator`
     #[arg(long, env = "ROUSE_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
-    /// Where to keep track of commands [default: one for each file, in the user's state folder]
+    /// Where to keep track of running programs [default: one for each file, in the user's state folder]
     #[arg(long, env = "ROUSE_STATE_DIR", value_name = "DIR")]
     pub state_dir: Option<PathBuf>,
     /// A copy of the file as it was last applied, to start from
@@ -52,8 +52,8 @@ pub struct CoordinatorConfig {
     /// Start even if Docker or a waiting page has gone, since other actors depend on this start
     #[arg(long, hide = true)]
     restarted: bool,
-    /// Discovered actors may claim only this domain and hosts beneath it; it may hold {space};
-    /// repeatable
+    /// Labels and annotations may claim only this domain and hosts beneath it; it may hold {space};
+    /// repeatable [default: any host]
     #[arg(long, env = "ROUSE_ALLOW_HOSTS", value_name = "SUFFIX", value_delimiter = ',')]
     allow_hosts: Vec<AllowedHosts>,
     /// Where to serve gRPC: rouse.v1.Coordinator, health and reflection
@@ -68,7 +68,7 @@ pub struct CoordinatorConfig {
     /// The name shown when this replica holds a lease; need not be unique [default: the host name]
     #[arg(long, env = "ROUSE_NODE_ID", value_name = "NAME", value_parser = node_id)]
     node_id: Option<String>,
-    /// How long a frozen holder keeps its lease; at most 10s
+    /// How long a frozen replica keeps its lease on an actor, and so delays its wake; from 100ms to 10s
     #[arg(long, env = "ROUSE_LEASE_TTL", value_name = "TIME", default_value = "2s", value_parser = values::lease_ttl)]
     lease_ttl: Duration,
     /// How long calls may go on after SIGTERM before they are cut off
@@ -77,23 +77,29 @@ pub struct CoordinatorConfig {
     /// What to do while Valkey is down [default: hold; proceed for Substrate]
     #[arg(long, env = "ROUSE_ON_STORE_LOSS", value_name = "MODE")]
     on_store_loss: Option<StoreLossMode>,
-    /// Requests that may wait, for a resume or a slow lookup
+    /// How many requests may wait on this replica, for a resume or a slow lookup; all spaces share it
     #[arg(long, env = "ROUSE_MAX_WAITERS", value_name = "N", default_value = "20000", value_parser = values::limit)]
     max_waiters: usize,
-    /// Requests that may wait for any one actor
+    /// How many requests may wait on this replica for any one actor
     #[arg(long, env = "ROUSE_MAX_WAITERS_PER_ACTOR", value_name = "N", default_value = "5000", value_parser = values::limit)]
     max_waiters_per_actor: usize,
-    /// Resume calls at once; further actors queue
+    /// How many resume calls may be under way at once
+    ///
+    /// Further actors queue, in order within each space, and a request whose deadline passes in the
+    /// queue gets no_capacity. The limit is lowered to half of `ulimit -Hn`.
     #[arg(long, env = "ROUSE_MAX_CONCURRENT_RESUMES", value_name = "N", default_value = "1000", value_parser = values::limit)]
     max_concurrent_resumes: usize,
-    /// Suspend calls at once; further idle actors queue
+    /// How many suspend calls may be under way at once; further idle actors queue
     #[arg(long, env = "ROUSE_MAX_CONCURRENT_SUSPENDS", value_name = "N", default_value = "64", value_parser = values::limit)]
     max_concurrent_suspends: usize,
     /// Threads that serve calls [default: 1 with an HTTP or Substrate backend and no --config;
     /// otherwise one for each core]
+    ///
+    /// One thread does the same work for less CPU. Raise it if a replica keeps a whole core busy,
+    /// or add replicas.
     #[arg(long, env = "ROUSE_THREADS", value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
-    /// Certificate chain for --listen
+    /// The certificate chain with which --listen serves TLS
     #[arg(long, env = "ROUSE_TLS_CERT", value_name = "FILE")]
     tls_cert: Option<PathBuf>,
     /// Private key for --tls-cert [default: in the certificate's file]
@@ -102,10 +108,24 @@ pub struct CoordinatorConfig {
     /// Admit only callers with a certificate from this CA
     #[arg(long, env = "ROUSE_TLS_CLIENT_CA", value_name = "FILE")]
     tls_client_ca: Option<PathBuf>,
-    /// A caller that sends this token may put actors to sleep. Without one, only a caller at
-    /// 127.0.0.1 or ::1, or with a certificate from --tls-client-ca may
+    /// A file with the operator's token, which the status page's buttons and programs' output need
+    ///
+    /// A caller that sends the token may also use `rouse sleep` from another machine. Without it,
+    /// that takes a caller at 127.0.0.1 or ::1, or one with a certificate from --tls-client-ca.
     #[arg(long, env = "ROUSE_OPERATOR_TOKEN_FILE", value_name = "FILE")]
-    operator_token_file: Option<PathBuf>,
+    pub operator_token_file: Option<PathBuf>,
+    /// The form of the status page's links to actors: the gateway's scheme, host pattern and port
+    ///
+    /// An actor that has `hosts` of its own is linked by the first of those, with this scheme and
+    /// port.
+    #[arg(
+        long,
+        env = "ROUSE_ACTOR_URL",
+        value_name = "URL",
+        default_value = "http://{name}.{space}.localhost:8080",
+        overrides_with = "actor_url"
+    )]
+    actor_url: ActorUrl,
     /// The format of the logs, which go to standard error
     #[arg(long, env = "ROUSE_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
     log_format: logging::LogFormat,
@@ -113,6 +133,8 @@ pub struct CoordinatorConfig {
     #[arg(long, env = "ROUSE_LOG_LEVEL", value_name = "LEVEL", default_value = "info")]
     log_level: Level,
     /// Export traces by OTLP over gRPC, like http://127.0.0.1:4317
+    ///
+    /// It uses no TLS. The usual OTEL_* variables work too.
     #[arg(long, env = "ROUSE_OTLP_ENDPOINT", value_name = "URL", hide_env_values = true)]
     otlp_endpoint: Option<String>,
     #[command(flatten)]
@@ -207,7 +229,9 @@ impl CoordinatorConfig {
             prober: Arc::new(ActorProber::new(&self.backend, catalog.clone())),
             observer: metrics.clone(),
             spawn: Arc::new(|task| drop(tokio::spawn(task))),
-            seed: random_seed()?,
+            // Lease owners are derived from the seed, so it must differ between replicas that start
+            // at the same moment from the same image.
+            seed: u64::from_le_bytes(tls::random_bytes()?),
         };
         let coordinator = Coordinator::new(config, dependencies);
         tokio::spawn(review_changed_actors(catalog.clone(), coordinator.clone()));
@@ -230,6 +254,7 @@ impl CoordinatorConfig {
             stores,
             metrics,
             operator_token,
+            actor_url: self.actor_url,
         };
         server::run(Arc::new(replica), listeners, self.drain_timeout).await
     }
@@ -284,13 +309,4 @@ impl CoordinatorConfig {
 fn node_id(text: &str) -> Result<String, &'static str> {
     let is_valid = (1..=253).contains(&text.len()) && !text.chars().any(char::is_control);
     is_valid.then(|| text.to_owned()).ok_or("write 1 to 253 printable characters")
-}
-
-/// Returns a seed from the operating system's random numbers. Lease owners are derived from the
-/// seed, and must differ between replicas that start at the same moment from the same image.
-fn random_seed() -> anyhow::Result<u64> {
-    let mut seed = [0; 8];
-    let filled = tls::provider().secure_random.fill(&mut seed);
-    ensure!(filled.is_ok(), "the system has no source of random numbers");
-    Ok(u64::from_le_bytes(seed))
 }

@@ -28,6 +28,8 @@ pub struct SleepFlags {
     /// The actor to put to sleep: space/name, or name alone
     actor: ActorId,
     /// Go ahead even if it is busy or needed, and do not wait for open requests, which may be cut
+    ///
+    /// A stop that would destroy data is still refused.
     #[arg(long)]
     force: bool,
     /// Print the result as JSON
@@ -75,7 +77,7 @@ impl SleepFlags {
     /// Makes the `Sleep` call. With `stop`, an actor that sleeps by pausing is stopped.
     async fn call(&self, stop: bool) -> anyhow::Result<SleepResponse> {
         let request = SleepRequest { actor: self.actor.to_string(), force: self.force, stop };
-        let headers = self.token.headers()?;
+        let headers = self.token.headers(None)?;
         let call = self.client.call(request, CALL_TIMEOUT, async |stub, mut request| {
             request.metadata_mut().as_mut().extend(headers);
             stub.sleep(request).await

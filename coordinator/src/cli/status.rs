@@ -3,10 +3,15 @@
 
 use std::fmt::Write;
 
+use anyhow::Context;
 use rouse_core::gate::PoolUsage;
 use rouse_system::printable;
 
-use super::{admin_client::AdminClient, table::table};
+use super::{
+    admin_client::AdminClient,
+    operator_token::{OperatorToken, status_link},
+    table::table,
+};
 use crate::server::status::{ReplicaStatus, ResumeStatus};
 
 /// The flags of `rouse status`.
@@ -17,11 +22,23 @@ pub struct StatusFlags {
     /// Print /status as it is
     #[arg(long)]
     json: bool,
+    /// Print a link to the status page that holds the operator's token
+    #[arg(long, conflicts_with = "json")]
+    link: bool,
+    #[command(flatten)]
+    token: OperatorToken,
 }
 
 impl StatusFlags {
     /// Asks a replica for its status, and returns the text to print.
     pub async fn run(self) -> anyhow::Result<String> {
+        if self.link {
+            let admin = self.admin.address()?;
+            let token = self.token.load(Some(&admin))?.context(
+                "no operator's token was found; run this as the user who runs Rouse (for the service, with `sudo -u rouse`), or give --operator-token-file",
+            )?;
+            return Ok(status_link(&admin, &token.reveal()) + "\n");
+        }
         let (status, json) = self.admin.get("/status", http::HeaderMap::new()).await?;
         Ok(if self.json { json } else { describe(&status)? })
     }

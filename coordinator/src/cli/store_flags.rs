@@ -14,15 +14,22 @@ use rouse_valkey::ValkeySettings;
 pub struct StoreFlags {
     /// Valkey's URL: valkey://, valkeys://, redis:// or rediss://
     /// [default: leases in memory, for one replica]
+    ///
+    /// More than one replica needs it. The whole form is
+    /// `valkey://[USER:PASSWORD@]HOST[:PORT][/DB]`, with no query, and the schemes that end in s
+    /// use TLS. A lone word before the @ is tried as a user, and then as a password. Valkey's
+    /// databases share their channels, so /DB does not keep two deployments apart.
     #[arg(long, env = "ROUSE_VALKEY", value_name = "URL", hide_env_values = true)]
     valkey: Vec<String>,
     /// Take each --valkey as a seed node of a cluster
+    ///
+    /// In ROUSE_VALKEY, put commas between the nodes.
     #[arg(long, env = "ROUSE_VALKEY_CLUSTER", value_parser = BoolishValueParser::new())]
     valkey_cluster: bool,
-    /// CA certificates to trust [default: the system's]
+    /// CA certificates to trust for Valkey [default: the system's]
     #[arg(long, env = "ROUSE_VALKEY_CA", value_name = "FILE")]
     valkey_ca: Option<PathBuf>,
-    /// Client certificate chain
+    /// Client certificate chain to show Valkey
     #[arg(long, env = "ROUSE_VALKEY_CERT", value_name = "FILE")]
     valkey_cert: Option<PathBuf>,
     /// Private key for --valkey-cert [default: in the certificate's file]

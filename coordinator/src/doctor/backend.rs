@@ -1,4 +1,4 @@
-//! The doctor's checks that a backend keeps its side of the API in `docs/backend.md`. This module
+//! The doctor's checks that a backend keeps its side of the API in `docs/reference/backend-api.md`. This module
 //! checks lookups and resumes, and calls `sleep` for suspends and the list of actors.
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
@@ -174,7 +174,7 @@ pub(super) fn advice(failure: Failure) -> String {
         Reason::BackendUnavailable => {
             "Check --backend, the --backend-* flags, and the backend's own log"
         }
-        _ => "Compare the backend's reply with docs/backend.md",
+        _ => "Compare the backend's reply with docs/reference/backend-api.md",
     };
     format!("{failure}. {fix}")
 }

@@ -50,6 +50,8 @@ impl SupervisedProcess {
         // The process gets a group of its own, so that Ctrl-C reaches only the supervisor, which
         // stops things in order.
         command.args(&self.arguments).current_dir(&self.dir).stdin(Stdio::null()).process_group(0);
+        // A program that inherited this variable would report its own state as the whole service's.
+        command.env_remove("NOTIFY_SOCKET");
         let started = Detached::spawn(self.name.as_ref(), command, self.printer());
         let (process, _) =
             started.with_context(|| format!("cannot run {}", self.program.display()))?;

@@ -11,6 +11,8 @@ use rouse_system::state;
 
 /// The file in the state folder that holds the settings which were last applied.
 pub const LAST_GOOD_FILE: &str = "last-good.yaml";
+/// The file in the state folder that holds the operator's token, unless the user gives another.
+pub const TOKEN_FILE: &str = "operator-token";
 
 /// A state folder that this process has locked.
 pub struct StateFolder {
@@ -32,7 +34,8 @@ impl StateFolder {
     pub fn remember_files(&mut self, sds_folder: &Path) {
         let is_fixed = |path: &PathBuf| {
             let is_of_kind = |kind: &str| path.extension().is_some_and(|own| own == kind);
-            ["yaml", "json", "wasm"].into_iter().any(is_of_kind) && !path.ends_with(LAST_GOOD_FILE)
+            let is_config = ["yaml", "json", "wasm"].into_iter().any(is_of_kind);
+            (is_config && !path.ends_with(LAST_GOOD_FILE)) || path.ends_with(TOKEN_FILE)
         };
         let folders =
             [&self.path, sds_folder].into_iter().filter(|one| one.starts_with(&self.path));

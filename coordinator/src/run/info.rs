@@ -26,6 +26,10 @@ pub struct RunInfo {
     pub grpc: SocketAddr,
     /// The address at which this machine reaches the coordinator's admin port.
     pub admin: SocketAddr,
+    /// The file with the run's operator token. Only the list of runs has it, since the next run does
+    /// not need it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub token_file: Option<PathBuf>,
 }
 
 /// A guard that removes the files of a published [`RunInfo`] when it is dropped.
@@ -45,7 +49,7 @@ impl RunInfo {
     /// Writes the addresses to the state folder, and to the user's list of runs if it can.
     pub(super) fn publish(&self, folder: &Path) -> anyhow::Result<PublishGuard> {
         let (text, mut paths) = (serde_json::to_vec(self)?, vec![folder.join(FILE)]);
-        state::replace(&paths[0], &text)?;
+        state::replace(&paths[0], serde_json::to_vec(&Self { token_file: None, ..self.clone() })?)?;
         let mut list = || {
             let path = runs()?.join(Digest::default().path(folder).name());
             state::make_private(&runs()?)?;
@@ -68,11 +72,7 @@ impl RunInfo {
     /// run. It is an error if several runs fit equally.
     pub fn find(pick: fn(&Self) -> SocketAddr, default_port: u16) -> anyhow::Result<HostPort> {
         let default = SocketAddr::from((Ipv4Addr::LOCALHOST, default_port));
-        let entries = runs().ok().and_then(|runs| fs::read_dir(runs).ok()).into_iter().flatten();
-        let is_live =
-            |path: &PathBuf| File::open(path).is_ok_and(|file| file.try_lock_shared().is_err());
-        let live = entries.flatten().map(|entry| entry.path()).filter(is_live);
-        let mut runs: Vec<_> = live.filter_map(|path| read(&path)).collect();
+        let mut runs = live_runs();
         let here = env::current_dir().unwrap_or_default();
         let homes = runs.iter().map(|run| run.home.clone()).filter(|home| here.starts_with(home));
         let default_listens =
@@ -92,6 +92,12 @@ impl RunInfo {
         };
         Ok(pick(run).into())
     }
+
+    /// Returns the file with the operator token of this user's run at an admin port, if there is
+    /// such a run. A command therefore never sends a run's token to any other address.
+    pub fn token_file_at(admin: &HostPort) -> Option<PathBuf> {
+        live_runs().into_iter().find(|run| run.admin.to_string() == admin.to_string())?.token_file
+    }
 }
 
 impl Drop for PublishGuard {
@@ -105,6 +111,15 @@ impl Drop for PublishGuard {
 /// Returns the folder that holds one file for each of this user's runs.
 fn runs() -> anyhow::Result<PathBuf> {
     Ok(state::home()?.join("runs"))
+}
+
+/// Returns this user's runs that are going now.
+fn live_runs() -> Vec<RunInfo> {
+    let entries = runs().ok().and_then(|runs| fs::read_dir(runs).ok()).into_iter().flatten();
+    let is_live =
+        |path: &PathBuf| File::open(path).is_ok_and(|file| file.try_lock_shared().is_err());
+    let live = entries.flatten().map(|entry| entry.path()).filter(is_live);
+    live.filter_map(|path| read(&path)).collect()
 }
 
 fn read(path: &Path) -> Option<RunInfo> {

@@ -24,6 +24,7 @@ use rouse_catalog::{Catalog, Directory};
 use rouse_gateway::{AdminAddress, secrets::announce_changes};
 use rouse_system::state;
 use rustix::process::Signal;
+use sd_notify::NotifyState;
 use tokio::{
     signal::unix::{self, SignalKind, signal},
     time::{Instant, interval, timeout},
@@ -33,7 +34,7 @@ use tracing_appender::non_blocking::NonBlockingBuilder;
 
 use self::child::SupervisedProcess;
 pub use self::{
-    folder::{LAST_GOOD_FILE, StateFolder},
+    folder::{LAST_GOOD_FILE, StateFolder, TOKEN_FILE},
     info::RunInfo,
 };
 use crate::{stop_signals::StopSignals, telemetry::logging::flush};
@@ -121,6 +122,7 @@ pub async fn supervise(config: RunConfig) -> anyhow::Result<()> {
         result = supervisor.serve(hangups) => result,
         () = stop_signals.next() => Ok(()),
     };
+    let _ = sd_notify::notify(&[NotifyState::Stopping]);
     supervisor.shut_down(stop_signals).await;
     flush(Some(unflushed));
     result
@@ -153,6 +155,8 @@ impl Supervisor {
         }
         config.folder.remember_files(&config.sds_folder);
         coordinator.say(config.banner.trim_end());
+        // This does nothing unless systemd has started the run as a service of `Type=notify`.
+        let _ = sd_notify::notify(&[NotifyState::Ready]);
         let mut folder_checks = interval(FOLDER_CHECK_INTERVAL);
         loop {
             tokio::select! {

@@ -1,6 +1,6 @@
 //! This module decides who may put an actor to sleep, and who may read what actors and their
 //! clients have written. `connections` attaches a [`Peer`] to each request, and the handlers in
-//! `grpc` and `admin` consult it.
+//! `grpc`, `admin`, `actions` and `logs` consult it.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
@@ -40,8 +40,16 @@ impl Peer {
 
     /// Returns whether a call with these headers may read programs' output and requests' paths,
     /// which can hold secrets.
+    ///
+    /// A coordinator that has a token always asks for it, since a proxy on loopback makes any client
+    /// look local. One that has none answers `rouse logs` and `rouse why` on this machine, and no
+    /// browser.
     pub fn may_read_secrets(self, headers: &HeaderMap, server: &ServerState) -> bool {
-        self.local_ends.is_some() && (has_token(headers, server) || self.is_trusted_user(server))
+        if server.operator_token.is_some() {
+            return has_token(headers, server);
+        }
+        let is_from_browser = headers.contains_key("sec-fetch-site");
+        !is_from_browser && has_local_host(headers) && self.is_trusted_user(server)
     }
 
     /// Returns whether the peer is on this machine, and is one of those who run it. Once programs
@@ -56,7 +64,9 @@ impl Peer {
     }
 }
 
-fn has_token(headers: &HeaderMap, server: &ServerState) -> bool {
+/// Returns whether a request has the operator's token. A browser never adds that header by itself,
+/// as it does a cookie, so no other site can make a request that has it.
+pub fn has_token(headers: &HeaderMap, server: &ServerState) -> bool {
     let both = headers.get(AUTHORIZATION).zip(server.operator_token.as_ref());
     both.is_some_and(|(given, own)| given.as_bytes().ct_eq(own.header().as_bytes()).into())
 }
@@ -67,7 +77,7 @@ fn is_localhost(ip: IpAddr) -> bool {
 
 /// Returns whether a request names this machine as its host. That keeps out a web page whose DNS
 /// name has been pointed at this machine.
-pub fn has_local_host(headers: &HeaderMap) -> bool {
+fn has_local_host(headers: &HeaderMap) -> bool {
     let authority = headers.get(HOST).and_then(|host| Authority::try_from(host.as_bytes()).ok());
     authority.is_some_and(|authority| {
         let host = authority.host().trim_matches(['[', ']']);

@@ -26,6 +26,7 @@ use super::{
     ServerState,
     kept_awake::{explain_asleep, explain_awake, schedule_of},
     status::read_leases,
+    time_asleep::TimeAsleep,
 };
 
 /// The target number of actors on a page. A page ends with the batch that reaches this number.
@@ -75,8 +76,14 @@ pub struct ActorSummary {
     /// The actor's recent events, oldest first. A page includes them only if it is asked to.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub history: Option<Vec<HistoryEntry>>,
-    /// The last lines that the actor's program wrote. Only a caller on this machine that asks for
-    /// one actor gets them.
+    /// A URL that leads to the actor. The pages of `/actors` leave it out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub link: Option<String>,
+    /// How much of its recent past the actor has slept through. The pages of `/actors` leave it out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub time_asleep: Option<TimeAsleep>,
+    /// The last lines that the actor's program wrote. Only a caller that may read secrets and asks
+    /// for one actor gets them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub output: Option<Vec<String>>,
 }
@@ -169,10 +176,11 @@ pub async fn page(
 
 /// Describes one actor, with its history and with what any start of it is waiting for.
 pub async fn one(server: &ServerState, actor: ActorId) -> ActorSummary {
-    let mut summary = with_history(server, actor.clone()).await;
+    let flight = server.coordinator.flights().into_iter().find(|one| one.actor == actor);
+    let mut summary = in_full(server, actor.clone(), flight.is_some()).await;
     summary.add_remark(server.catalog.remarks().remove(&actor));
     let from_flight = || {
-        let flight = server.coordinator.flights().into_iter().find(|one| one.actor == actor)?;
+        let flight = flight?;
         let obstacle = flight.cause.unwrap_or_else(|| flight.obstacle.text().into());
         Some(StartProgress { waited_ms: timing::millis(flight.age), obstacle, fix: None })
     };
@@ -185,9 +193,31 @@ pub async fn one(server: &ServerState, actor: ActorId) -> ActorSummary {
     summary
 }
 
+/// Describes one actor, with its history, its link and its time asleep. `has_flight` says whether
+/// this replica is waking it.
+pub async fn in_full(server: &ServerState, actor: ActorId, has_flight: bool) -> ActorSummary {
+    let link = server.actor_url.link(&server.catalog.directory(), &actor);
+    let summary = with_history(server, actor, has_flight).await;
+    // An actor that is waking counts as asleep until its history has the wake.
+    let is_asleep = match summary.state {
+        SummaryState::Asleep | SummaryState::Waking | SummaryState::Failed => Some(true),
+        SummaryState::Awake | SummaryState::Stopping => Some(false),
+        SummaryState::Unknown => None,
+    };
+    let time_asleep = summary.history.as_ref().zip(is_asleep).map(|(history, is_asleep)| {
+        TimeAsleep::of(
+            history,
+            server.coordinator.history_complete_since(),
+            unix_millis(),
+            is_asleep,
+        )
+    });
+    ActorSummary { link, time_asleep, ..summary }
+}
+
 /// Describes one actor, with its history. If the store does not answer, the summary holds what this
 /// replica knows, and its note says so.
-async fn with_history(server: &ServerState, actor: ActorId) -> ActorSummary {
+async fn with_history(server: &ServerState, actor: ActorId, has_flight: bool) -> ActorSummary {
     let found = async {
         let is_leased = server.stores.leases.read(&actor).await?.is_some();
         StoreResult::Ok((recorded(server, &actor).await?, is_leased))
@@ -195,11 +225,7 @@ async fn with_history(server: &ServerState, actor: ActorId) -> ActorSummary {
     let found = timeout(SCAN_TIME, found).await.ok().and_then(Result::ok);
     match found {
         Some((Some(recorded), _)) => add_history(server, recorded).await,
-        Some((None, is_leased)) => {
-            let is_waking =
-                is_leased || server.coordinator.flights().iter().any(|f| f.actor == actor);
-            from_history(server, actor, is_waking).await
-        }
+        Some((None, is_leased)) => from_history(server, actor, is_leased || has_flight).await,
         None => {
             let note =
                 Some("the store does not answer, so this is only what one replica knows".into());
@@ -298,6 +324,8 @@ impl ActorSummary {
             note,
             start: None,
             history: None,
+            link: None,
+            time_asleep: None,
             output: None,
         }
     }

@@ -1,28 +1,36 @@
-//! The HTTP routes of the admin port: health, readiness, metrics, `/status`, `/actors`, `/logs` and
-//! the status page. `connections` serves them, and `status` and `actors` build the JSON replies. No
-//! route changes anything.
+//! The HTTP routes of the admin port: health, readiness, metrics, and what the command line and the
+//! status page read. `connections` serves them, and `status`, `actors` and `overview` build the JSON
+//! replies. Only the routes in `actions` change anything.
 
 use std::sync::{Arc, atomic::Ordering};
 
 use axum::{
     Extension, Json, Router,
     extract::{Path, State},
-    response::Html,
-    routing::get,
+    middleware::map_response,
+    response::{IntoResponse, Response},
+    routing::{get, post},
 };
-use http::{
-    HeaderMap, StatusCode, Uri,
-    header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE},
-};
+use http::{HeaderMap, StatusCode, Uri, header::CONTENT_TYPE};
 
 use super::{
-    ServerState,
-    access::{Peer, has_local_host},
-    actors, logs,
-    status::StatusReader,
+    ServerState, access::Peer, actions, actors, logs, overview, page, status::StatusReader,
 };
 
-const PAGE_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:";
+/// The headers of every response. They keep other sites from framing, embedding or scripting what
+/// this port serves, and keep the status page from loading anything that is not its own.
+const SAFEGUARDS: [(&str, &str); 6] = [
+    (
+        "content-security-policy",
+        "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; \
+         base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    ),
+    ("cross-origin-opener-policy", "same-origin"),
+    ("cross-origin-resource-policy", "same-origin"),
+    ("referrer-policy", "no-referrer"),
+    ("x-content-type-options", "nosniff"),
+    ("cache-control", "no-store"),
+];
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 /// Returns the router of the admin port. Each request must have a [`Peer`] among its extensions.
@@ -41,11 +49,8 @@ pub fn routes(server: Arc<ServerState>) -> Router {
             server.metrics.render(&server.coordinator, server.stores.leases.health().is_ok());
         ([(CONTENT_TYPE, OPEN_METRICS)], text)
     };
-    let status = async move || {
-        ([(CONTENT_TYPE, "application/json"), (CACHE_CONTROL, "no-store")], status.json().await)
-    };
-    let page = ([(CONTENT_SECURITY_POLICY, PAGE_POLICY)], Html(include_str!("page.html")));
-    Router::new()
+    let status = async move || ([(CONTENT_TYPE, "application/json")], status.json().await);
+    page::routes()
         .route("/healthz", get("ok\n"))
         .route("/readyz", get(readiness))
         .route("/metrics", get(metrics))
@@ -53,12 +58,15 @@ pub fn routes(server: Arc<ServerState>) -> Router {
         .route("/actors", get(list_actors))
         .route("/actors/{*actor}", get(show_actor))
         .route("/logs/{*actor}", get(logs::show))
-        .route("/", get(page))
-        .route("/page.js", get(([(CONTENT_TYPE, "text/javascript")], include_str!("page.js"))))
+        .route("/overview", get(overview::show))
+        .route("/operator", get(actions::check_token))
+        .route("/actions/{action}/{*actor}", post(actions::perform))
+        .layer(map_response(async |response: Response| (SAFEGUARDS, response).into_response()))
         .with_state(state)
 }
 
-type JsonResult<T> = Result<Json<T>, (StatusCode, String)>;
+/// A reply in JSON, or else a status with a message in plain text.
+pub type JsonResult<T> = Result<Json<T>, (StatusCode, String)>;
 
 /// Returns the reply to a request that is malformed.
 pub fn bad_request(fix: impl ToString) -> (StatusCode, String) {
@@ -96,10 +104,10 @@ async fn show_actor(
     Path(id): Path<String>,
 ) -> JsonResult<actors::ActorSummary> {
     let mut actor = actors::one(&server, id.parse().map_err(bad_request)?).await;
-    if !peer.may_read_secrets(&headers, &server) {
-        hide_paths(&mut actor);
-    } else if has_local_host(&headers) {
+    if peer.may_read_secrets(&headers, &server) {
         actor.output = server.backend.output(&actor.actor).await;
+    } else {
+        hide_paths(&mut actor);
     }
     Ok(Json(actor))
 }

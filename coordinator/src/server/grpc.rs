@@ -7,9 +7,7 @@ use std::{future::ready, net::IpAddr, sync::Arc, time::Duration};
 use futures_util::{StreamExt, stream};
 use rouse_catalog::WaitingPage;
 use rouse_core::{
-    Fault, Outcome, RequestContext, UseReport, Wake, WorkerCall,
-    observer::SuspendOutcome,
-    sleep::{SleepFailure, Slept},
+    Fault, Outcome, RequestContext, UseReport, Wake, WorkerCall, sleep::SleepFailure,
 };
 use rouse_proto::{
     ActorId, Endpoint, LARGEST_CONTEXT, Reason, SERVICE,
@@ -29,7 +27,11 @@ use tonic_health::{ServingStatus, server::HealthReporter};
 
 use tracing::warn;
 
-use super::{ServerState, access::Peer};
+use super::{
+    ServerState,
+    access::Peer,
+    actions::{SleepOptions, put_to_sleep},
+};
 use crate::telemetry::trace;
 
 /// The hold of a `Wake` call that sets no deadline, such as one from grpcurl.
@@ -79,27 +81,6 @@ impl GrpcService {
         !owner.is_empty() && owner != actor.as_str()
     }
 
-    /// Puts an actor to sleep. With `stop`, one that sleeps by pausing is stopped too.
-    async fn put_to_sleep(
-        &self,
-        actor: ActorId,
-        force: bool,
-        stop: bool,
-    ) -> Result<Slept, SleepFailure> {
-        let ServerState { coordinator, registry, .. } = &*self.0;
-        if !stop {
-            return coordinator.sleep(actor, force, "rouse sleep".into()).await;
-        }
-        let sleep = coordinator.sleep(actor.clone(), force, "rouse restart".into());
-        match registry.stopping_fully(&actor, sleep).await {
-            (Ok(_), Err(hazard)) => {
-                let cause =
-                    format!("it has only been paused, since a stop would do harm: {hazard}");
-                Err(SleepFailure { outcome: SuspendOutcome::Refused, cause })
-            }
-            (slept, _) => slept,
-        }
-    }
     /// Answers `Resolve` for an intercepted call. A failure that may pass becomes a gRPC error, so
     /// that the filter asks again.
     async fn resolve_intercepted(
@@ -268,9 +249,11 @@ impl coordinator_server::Coordinator for GrpcService {
         if !peer.is_operator(&metadata.into_headers(), &self.0) {
             return Err(Status::permission_denied(NOT_AN_OPERATOR));
         }
+        let trigger = if stop { "rouse restart" } else { "rouse sleep" };
+        let order = SleepOptions { force, stop, trigger };
         let (outcome, cause) = match actor.parse() {
             Err(error) => (Reason::InvalidActor.name(), format!("{error}")),
-            Ok(actor) => match self.put_to_sleep(actor, force, stop).await {
+            Ok(actor) => match put_to_sleep(&self.0, actor, order).await {
                 Ok(slept) => (slept.name(), String::new()),
                 Err(SleepFailure { outcome, cause }) => (outcome.name(), cause),
             },

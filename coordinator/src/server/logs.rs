@@ -1,4 +1,4 @@
-//! The route `/logs/ACTOR` of the admin port, which `rouse logs` reads. Each reply is one part of
+//! The route `/logs/ACTOR` of the admin port, which `rouse logs` and the status page read. Each reply is one part of
 //! the actor's output. A follower asks again with that part's cursor, so it holds no connection and
 //! outlasts a restart of the coordinator.
 
@@ -9,23 +9,23 @@ use axum::{
     extract::{Path, State},
     response::IntoResponse,
 };
-use http::{
-    HeaderMap, HeaderName, StatusCode, Uri,
-    header::{CACHE_CONTROL, X_CONTENT_TYPE_OPTIONS},
-};
+use http::{HeaderMap, HeaderName, StatusCode, Uri};
 use rouse_core::{Failure, Fault, LogPart};
+use rouse_system::plain_output;
 
 use super::{
     ServerState,
-    access::{Peer, has_local_host},
+    access::Peer,
     admin::{bad_request, parameter},
 };
 
 /// The header that has the place at which a part ends.
 pub const CURSOR: HeaderName = HeaderName::from_static("x-rouse-cursor");
-const NOT_ALLOWED: &str = "output is shown only at 127.0.0.1 and ::1; if any actor has a `user`, only to root, to Rouse's user, or with --operator-token-file";
+const NEEDS_TOKEN: &str = "output needs the operator's token; run this as the user who runs Rouse (for the service, with `sudo -u rouse`), or give --operator-token-file";
+const NEEDS_LOOPBACK: &str = "this coordinator has no --operator-token-file, so it shows output only to `rouse logs` at 127.0.0.1 or ::1; if any actor has a `user`, that has to run as root or as Rouse's user";
 
-/// Answers with the actor's last `?lines=` lines, or with what has come after `?cursor=`.
+/// Answers with the actor's last `?lines=` lines, or with what has come after `?cursor=`. With
+/// `?plain`, the output has no colours or other control characters.
 pub async fn show(
     State(server): State<Arc<ServerState>>,
     Extension(peer): Extension<Peer>,
@@ -33,8 +33,9 @@ pub async fn show(
     Path(id): Path<String>,
     uri: Uri,
 ) -> Result<impl IntoResponse, (StatusCode, String)> {
-    if !(peer.may_read_secrets(&headers, &server) && has_local_host(&headers)) {
-        return Err((StatusCode::FORBIDDEN, NOT_ALLOWED.into()));
+    if !peer.may_read_secrets(&headers, &server) {
+        let fix = if server.operator_token.is_some() { NEEDS_TOKEN } else { NEEDS_LOOPBACK };
+        return Err((StatusCode::FORBIDDEN, fix.into()));
     }
     let (actor, cursor) = (id.parse().map_err(bad_request)?, parameter(&uri, "cursor"));
     let lines = parameter(&uri, "lines").map_or(Ok(usize::MAX), |lines| lines.parse());
@@ -44,9 +45,6 @@ pub async fn show(
         Fault::NotFound => (StatusCode::NOT_FOUND, cause),
         _ => (StatusCode::SERVICE_UNAVAILABLE, cause),
     })?;
-    Ok((
-        [(CACHE_CONTROL, "no-store"), (X_CONTENT_TYPE_OPTIONS, "nosniff")],
-        [(CURSOR, cursor)],
-        bytes,
-    ))
+    let is_plain = parameter(&uri, "plain").is_some();
+    Ok(([(CURSOR, cursor)], if is_plain { plain_output(&bytes).into_bytes() } else { bytes }))
 }

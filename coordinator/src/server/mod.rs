@@ -3,13 +3,18 @@
 //! admin port shows health, metrics and status over HTTP.
 
 mod access;
+mod actions;
 pub mod actors;
 mod admin;
 mod connections;
 mod grpc;
 pub mod kept_awake;
+pub mod links;
 pub mod logs;
+mod overview;
+mod page;
 pub mod status;
+mod time_asleep;
 
 use std::{
     net::SocketAddr,
@@ -34,7 +39,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
-use self::connections::ServerTls;
+use self::{connections::ServerTls, links::ActorUrl};
 use crate::{stop_signals::StopSignals, stores::Stores, telemetry::Metrics};
 
 const BACKLOG: u32 = 4096;
@@ -56,8 +61,11 @@ pub struct ServerState {
     pub is_wound_down: AtomicBool,
     pub stores: Stores,
     pub metrics: Arc<Metrics>,
-    /// The token from `--operator-token-file`. A caller that sends it may put actors to sleep.
+    /// The token from `--operator-token-file`. A caller that sends it may put actors to sleep, use
+    /// the status page's buttons, and read output.
     pub operator_token: Option<BearerToken>,
+    /// The form of the status page's links to actors.
+    pub actor_url: ActorUrl,
 }
 
 /// A replica's two listening sockets, on which nothing is accepted until [`run`] is called.

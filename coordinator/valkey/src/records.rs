@@ -53,4 +53,8 @@ impl HistoryStore for ValkeyStore {
         let lines: Vec<Vec<u8>> = HISTORY.run(&self.topology, actor, &[]).await?;
         Ok(lines.iter().flat_map(|line| serde_json::from_slice(line)).collect())
     }
+
+    async fn scan_histories(&self, cursor: Cursor) -> StoreResult<(Vec<ActorId>, Option<Cursor>)> {
+        self.scan_keys("history", cursor).await
+    }
 }

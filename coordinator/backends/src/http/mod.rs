@@ -1,5 +1,5 @@
 //! This module is the backend for a platform that implements Rouse's HTTP API, which
-//! docs/backend.md describes. Each of the core's calls becomes a POST with a JSON body. An
+//! docs/reference/backend-api.md describes. Each of the core's calls becomes a POST with a JSON body. An
 //! `http://` or `https://` URL chooses it, in `--backend` or in an actor's `backend` key.
 //!
 //! This file makes the calls. `reply` parses the replies and classifies the errors, and `resolver`

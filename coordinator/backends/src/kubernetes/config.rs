@@ -17,13 +17,15 @@ use crate::{
 /// The flags that apply only to a `kubernetes://` backend.
 #[derive(Clone, Default, PartialEq, clap::Args)]
 pub struct KubernetesConfig {
-    /// Manage only the namespaces whose labels match this, like team=shop; it takes rights in all
+    /// Manage only the namespaces whose labels match this, like team=shop; Rouse then needs its
+    /// rights in all namespaces
     #[arg(long, env = "ROUSE_NAMESPACE_SELECTOR", value_name = "SELECTOR", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     pub(super) namespace_selector: Option<String>,
     /// The ports at which the gateways take calls between Services, as given to envoy-config
     #[arg(long, env = "ROUSE_INTERCEPT_PORTS", value_name = "FIRST-LAST")]
     pub(super) intercept_ports: Option<InterceptPorts>,
-    /// The gateways for those calls: their Service as NAMESPACE/NAME, or a list of IP addresses
+    /// The gateways for those calls: their Service as NAMESPACE/NAME, whose ready pods are used, or
+    /// IP addresses with commas between them
     #[arg(long, env = "ROUSE_INTERCEPT_VIA", value_name = "GATEWAYS")]
     pub(super) intercept_via: Option<Gateways>,
 }

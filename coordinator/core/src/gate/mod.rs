@@ -1,5 +1,5 @@
 //! The limits that stand between requests and a backend, so that Rouse never makes an overload
-//! worse. docs/overload.md describes them for operators.
+//! worse. docs/reference/overload.md describes them for operators.
 //!
 //! `share` divides each limit fairly between spaces. `pool` is a limit on calls under way, with a
 //! `queue` for each share, and it serves lookups, resumes, suspends and probes alike. Each backend

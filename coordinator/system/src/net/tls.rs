@@ -16,8 +16,16 @@ use rustls::{
 use super::{FlagFile, Rotating, any_name::AnyNameVerifier};
 
 /// Returns the cryptography that Rouse's TLS configs use, which is aws-lc-rs.
-pub fn provider() -> Arc<CryptoProvider> {
+pub(super) fn provider() -> Arc<CryptoProvider> {
     Arc::new(aws_lc_rs::default_provider())
+}
+
+/// Returns random bytes that nobody can guess, from the same source as the keys of TLS.
+pub fn random_bytes<const COUNT: usize>() -> anyhow::Result<[u8; COUNT]> {
+    let mut bytes = [0; COUNT];
+    let filled = provider().secure_random.fill(&mut bytes);
+    anyhow::ensure!(filled.is_ok(), "the system has no source of random numbers");
+    Ok(bytes)
 }
 
 /// A certificate chain and its key, which may share one file.

@@ -20,6 +20,11 @@ impl BearerToken {
     pub fn header(&self) -> HeaderValue {
         self.0.get()
     }
+
+    /// Returns the token by itself, for a link that has to hold it.
+    pub fn reveal(&self) -> String {
+        String::from_utf8_lossy(&self.header().as_bytes()["Bearer ".len()..]).into_owned()
+    }
 }
 
 fn bearer(file: &FlagFile) -> anyhow::Result<HeaderValue> {

@@ -41,6 +41,9 @@ spec:
         {{- /* A mesh may keep the coordinators away from the pods, and the filter's own probes do this job. */}}
         - --ready-check=none
         {{- end }}
+        {{- with .Values.domain }}
+        - --actor-url=http://{name}.{space}.{{ . }}
+        {{- end }}
         {{- range .Values.allowHosts }}
         - {{ print "--allow-hosts=" . | quote }}
         {{- end }}

@@ -1,0 +1,79 @@
+// The entry point of the status page. It reads the address's fragment, which can bring the operator's
+// token or name an actor, and handles the keys that work anywhere on the page.
+//
+// `list.js`, `detail.js` and `replica.js` each keep one part of the page up to date.
+
+import { call, hasToken, keepToken, poll, Refusal } from "./api.js";
+import { choose, setOperator } from "./detail.js";
+import { element, onPress, setText } from "./dom.js";
+import { markChosen } from "./list.js";
+import { followReplica } from "./replica.js";
+
+const TOKEN_CHECK_MS = 5000;
+
+/** Takes the token from the fragment, and replaces the address so that it no longer shows it. */
+function takeToken() {
+  const token = new URLSearchParams(location.hash.slice(1)).get("token");
+  if (token === null) return;
+  history.replaceState(null, "", location.pathname);
+  keepToken(token);
+}
+
+/** Shows the actor that the fragment names, or the list alone if it names none. */
+function showChosen() {
+  const actor = new URLSearchParams(location.hash.slice(1)).get("actor") || null;
+  choose(actor);
+  markChosen(actor);
+}
+
+function closeDetail() {
+  if (element("detail").hidden) return;
+  history.pushState(null, "", location.pathname);
+  showChosen();
+}
+
+/** @param {?Refusal} refusal Why the token does not work, or null if it does. */
+function showAccess(refusal) {
+  const mayEnterOne = refusal?.status === 401;
+  const isWrong = mayEnterOne && hasToken();
+  setOperator(!refusal);
+  element("locked").hidden = !refusal;
+  element("token-form").hidden = !mayEnterOne;
+  setText(element("locked-why"), `${isWrong ? "That token is wrong or out of date. " : ""}${refusal?.message ?? ""}`);
+}
+
+takeToken();
+setOperator(false);
+showChosen();
+followReplica();
+const checkToken = poll(
+  TOKEN_CHECK_MS,
+  () => call("operator"),
+  () => showAccess(null),
+  (error) => error instanceof Refusal && showAccess(error),
+);
+
+addEventListener("hashchange", () => {
+  takeToken();
+  checkToken();
+  showChosen();
+});
+
+element("token-form").addEventListener("submit", (event) => {
+  event.preventDefault();
+  keepToken(element("token").value);
+  element("token").value = "";
+  checkToken();
+});
+
+onPress("close", closeDetail);
+
+addEventListener("keydown", (event) => {
+  if (event.target.matches("input, select") || event.ctrlKey || event.metaKey) return;
+  if (event.key === "Escape") closeDetail();
+  if (event.key === "/") {
+    event.preventDefault();
+    if (!element("search").checkVisibility()) closeDetail();
+    element("search").focus();
+  }
+});
