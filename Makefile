@@ -8,7 +8,7 @@ BIN := .tools/bin
 PYTHON_TOOLS := .tools/example-programs/bin
 WASM_OUT := target/filter/wasm32-unknown-unknown/wasm
 TEST_TOOL := cargo run --locked --profile harness --package rouse-tests --bin
-TOUR := dist/rouse-demo tour --rouse dist/rouse --valkey $(BIN)/valkey-server --envoy $(or $(ENVOY_BIN),$(BIN)/envoy)
+TOUR := tour --envoy $(or $(ENVOY_BIN),$(BIN)/envoy)
 RELEASED_COMMIT := 4ad1670
 TESTS := cargo test --locked --workspace
 # Most end-to-end tests wait on timers, so more of them run at once than there are cores.
@@ -27,7 +27,7 @@ PREFIX ?= $(HOME)/.local
 
 .PHONY: build filter panicking-filter tools demo package install check lint simulate chaos bench bench-kubernetes clean
 .PHONY: test test-code test-native test-demo test-install test-manifests test-partition test-compose test-containers test-kubernetes test-upgrade
-.PHONY: generate test-programs test-wasm
+.PHONY: generate images test-packages test-programs test-wasm wasm-filter
 
 # `tool-NAME` installs that tool into .tools/bin, unless it is there already.
 tool-%:
@@ -38,10 +38,12 @@ build: filter
 	@# A new file each time, so that a binary that is running is left alone.
 	install -m 755 target/release/rouse target/release/rouse-demo dist/
 
-filter: tool-wasm-cargo
+wasm-filter: tool-wasm-cargo
 	@mkdir -p dist
 	$(BIN)/wasm-cargo build --locked --profile wasm --package rouse-filter
 	cargo run --locked --quiet --package rouse-trim -- $(WASM_OUT)/rouse_filter.wasm dist
+
+filter: wasm-filter
 ifeq ($(shell uname),Linux)
 	cargo build --locked --profile native --package rouse-filter --features native
 	install -m 644 target/native/librouse_filter.so dist/
@@ -55,20 +57,29 @@ panicking-filter:
 # Writes the files that are committed and that the binary prints.
 generate: build
 	dist/rouse check --schema >docs/rouse.schema.json
+	dist/rouse manual flags >docs/reference/flags.md
+	dist/rouse manual keys >docs/reference/keys.md
 	scripts/own-config >envoy/own-config.yaml
 
 tools: tool-wasm-cargo tool-envoy tool-valkey-server
 
-demo: tools build
-	@$(TOUR) $(if $(filter-out 0,$(ONCE)),--once)
+# The tour needs no speed, so its programs are not optimized, and the native filter is not built. It
+# uses Valkey if one is installed or can be, and otherwise says which step it leaves out.
+demo: tool-envoy wasm-filter
+	@scripts/install-tool valkey-server 2>/dev/null || true
+	EMBEDDED_FILTERS=$(CURDIR)/dist cargo build --locked --package rouse --package rouse-demo
+	@PATH="$(CURDIR)/$(BIN):$$PATH" target/debug/rouse-demo $(TOUR) --rouse target/debug/rouse $(if $(filter-out 0,$(ONCE)),--once)
 
-package: build
+package: tool-envoy build
 	@scripts/package
+
+images: package
+	@scripts/release/images dist/rouse-*.tar.gz dist/images
 
 install: build
 	@scripts/install "$(DESTDIR)$(PREFIX)"
 
-test: test-code test-containers test-partition test-install test-wasm test-manifests test-demo
+test: test-code test-containers test-partition test-install test-packages test-wasm test-manifests test-demo
 
 # Every test is compiled before any runs, so that none has to wait for cargo's lock.
 test-programs:
@@ -90,7 +101,7 @@ test-upgrade: tools build
 	$(TESTS) --test upgrade
 
 test-demo: tools build
-	$(TOUR) --once
+	dist/rouse-demo $(TOUR) --rouse dist/rouse --valkey $(BIN)/valkey-server --once
 
 test-manifests: tools build tool-kustomize tool-helm tool-kubernetes-validate
 	scripts/test-manifests
@@ -98,6 +109,9 @@ test-manifests: tools build tool-kustomize tool-helm tool-kubernetes-validate
 test-install: tools package tool-skopeo
 	scripts/test-filter-image
 	scripts/test-install
+
+test-packages: tools package tool-debian-root
+	@scripts/test-in-docker package scripts/test-packages
 
 test-partition: tools build test-programs
 	@scripts/test-in-docker partition $(IN_DOCKER) partition
@@ -114,16 +128,17 @@ test-kubernetes: tools build test-programs tool-kubectl tool-helm tool-example-p
 check: lint
 	$(TESTS) --lib
 
-lint: tool-wasm-cargo tool-shellcheck tool-selene tool-biome tool-example-programs
+lint: tool-wasm-cargo tool-actionlint tool-shellcheck tool-selene tool-biome tool-example-programs
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets --features rouse-filter/native -- -D warnings
 	@# The suites that need Docker or a cluster are no part of `--all-targets`.
 	cargo clippy --locked --workspace --test '*' --features rouse-filter/native -- -D warnings
 	$(BIN)/wasm-cargo clippy --locked --package rouse-filter --package rouse-empty-filter --all-targets -- -D warnings
 	$(BIN)/shellcheck $$(grep -rlE '^#!.*sh$$' .ci scripts deploy examples tests)
+	$(BIN)/actionlint -shellcheck $(BIN)/shellcheck .github/workflows/*
 	cd scripts/selene && ../../$(BIN)/selene ../../coordinator/valkey/src/*.lua
 	cd scripts/selene && ../../$(BIN)/selene --config bench.toml ../../tests/src/bin/bench/hosts.lua
-	$(BIN)/biome lint --error-on-warnings coordinator/src/server/page.js filter/src/waiting.js scripts/run-wasm-tests.mjs
+	$(BIN)/biome lint --error-on-warnings coordinator/src/server/page filter/src/waiting.js scripts/run-wasm-tests.mjs
 	$(PYTHON_TOOLS)/ruff check --no-cache examples tests/fixtures
 	$(PYTHON_TOOLS)/ruff format --no-cache --check examples tests/fixtures
 	$(PYTHON_TOOLS)/mypy --strict --explicit-package-bases --cache-dir target/mypy examples

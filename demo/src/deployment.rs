@@ -88,14 +88,14 @@ impl Deployment {
         client::get(self.coordinator_admins[node], "/status").await?.json()
     }
 
-    /// Both coordinators reach Valkey, and Envoy reaches both.
-    pub async fn until_healthy(self) -> anyhow::Result<()> {
-        for (node, name) in NODES.iter().enumerate() {
+    /// Waits until each of the first `coordinators` reaches its store, and Envoy reaches them.
+    pub async fn until_healthy(self, coordinators: usize) -> anyhow::Result<()> {
+        for (node, name) in NODES.iter().enumerate().take(coordinators) {
             let is_up =
                 async || Ok((self.status(node).await?["store"]["up"] == true).then_some(()));
-            until(&format!("{name} reaches Valkey"), is_up).await?;
+            until(&format!("{name} reaches its store"), is_up).await?;
         }
-        self.until_envoy_reaches(NODES.len()).await
+        self.until_envoy_reaches(coordinators).await
     }
 
     pub async fn until_envoy_reaches(self, coordinators: usize) -> anyhow::Result<()> {

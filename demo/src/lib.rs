@@ -2,6 +2,7 @@
 
 pub mod client;
 pub mod deployment;
+pub mod hello;
 pub mod platform;
 pub mod stack;
 pub mod tour;

@@ -1,8 +1,11 @@
+//! The command line of `rouse-demo`, which has the tour, the demo platform and a tiny web server.
+
 use std::{net::SocketAddr, process::ExitCode};
 
 use anyhow::Context;
 use clap::Parser;
 use rouse_demo::{
+    hello,
     platform::{self, Platform, actor},
     stack::{self, Stack},
     tour,
@@ -16,7 +19,13 @@ use tokio::{
 #[derive(Parser)]
 #[command(name = "rouse-demo", version)]
 enum Command {
-    /// Run Envoy, two coordinators, Valkey and the platform on loopback, and play the tour
+    /// Run a tiny web server, to try `rouse run` with
+    Hello {
+        /// The port to listen on, at 127.0.0.1. `rouse run` sets the variable
+        #[arg(long, env = "PORT")]
+        port: u16,
+    },
+    /// Run Envoy, coordinators and the platform on loopback, and play the tour
     Tour {
         /// Exit after the tour
         #[arg(long)]
@@ -39,6 +48,7 @@ enum Command {
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
     let result = match Command::parse() {
+        Command::Hello { port } => hello::serve(port).await,
         Command::Tour { once, programs } => play_tour(programs, once).await,
         Command::Platform { listen, timing } => run_platform(listen, timing).await,
         Command::Actor(flags) => actor::run(flags).await,

@@ -20,12 +20,21 @@ const LATE_BY: Duration = Duration::from_secs(2);
 
 pub async fn play(stack: &mut Stack) -> anyhow::Result<()> {
     let demo = stack.deployment;
-    println!("Envoy is at {}, with two coordinators, Valkey and a demo platform.", demo.gateway);
+    let has_replicas = stack.coordinator_count() > 1;
+    let coordinators = if has_replicas { "two coordinators, Valkey" } else { "one coordinator" };
+    println!("Envoy is at {}, with {coordinators} and a demo platform.", demo.gateway);
     cold_request(demo).await.context("the cold request failed")?;
     let before_sleep = warm_request(demo).await.context("the warm request failed")?;
     herd(demo).await.context("the herd failed")?;
     late_arrival(demo).await.context("the late arrival failed")?;
-    crash(stack).await.context("the crash step failed")?;
+    if has_replicas {
+        crash(stack).await.context("the crash step failed")?;
+    } else {
+        println!(
+            "\n5. Left out: one coordinator is killed in mid-resume, and the other takes over."
+        );
+        println!("   Two coordinators need Valkey. Put valkey-server on PATH to see this step.");
+    }
     after_sleep(demo, &before_sleep).await.context("the second wake failed")?;
     long_stream(demo).await.context("the long stream failed")
 }
@@ -34,9 +43,13 @@ pub fn invite(stack: &Stack) {
     let demo = stack.deployment;
     println!("\nStill serving; Ctrl-C stops everything. Any name works, and slow… ones take 3 s.");
     println!("   Wake an actor   curl -i {}", url(demo, "yours"));
-    println!("   Who is awake    rouse ls --admin {}", demo.coordinator_admins[0]);
+    println!(
+        "   Who is awake    {} ls --admin {}",
+        stack.rouse().display(),
+        demo.coordinator_admins[0]
+    );
     println!("   Resume calls    curl http://{}/resumes", demo.platform);
-    for (node, name) in NODES.iter().enumerate() {
+    for (node, name) in NODES.iter().enumerate().take(stack.coordinator_count()) {
         let pid = stack.coordinator_pid(node).unwrap_or_default();
         println!("   {name}   http://{}/ (pid {pid})", demo.coordinator_admins[node]);
     }
@@ -59,7 +72,9 @@ async fn warm_request(demo: Deployment) -> anyhow::Result<Answer> {
 }
 
 async fn herd(demo: Deployment) -> anyhow::Result<()> {
-    println!("\n3. A herd, spread over both coordinators, causes one resume.");
+    println!(
+        "\n3. A herd of requests for one actor causes one resume, on however many coordinators."
+    );
     println!("   $ {}", parallel_curl(demo, "bob", HERD));
     demo.send_herd("bob", HERD).all_served().await?;
     let calls = demo.resume_calls("bob").await?.len();

@@ -1,4 +1,5 @@
-//! Envoy, two coordinators, Valkey and the platform, on loopback.
+//! The servers of the tour, on loopback: Envoy, the platform, and two coordinators with a Valkey. On a
+//! machine that has no Valkey, there is one coordinator.
 
 mod servers;
 
@@ -10,6 +11,7 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
+use rouse_proto::HostPattern;
 use servers::Servers;
 use tokio::{net::TcpListener, process::Command};
 
@@ -23,12 +25,13 @@ pub struct Programs {
     /// The rouse binary, with the filter module installed for it
     #[arg(long, value_name = "PATH", default_value = "rouse")]
     rouse: PathBuf,
-    /// Envoy 1.37 or later
-    #[arg(long, env = "ENVOY_BIN", value_name = "PATH", default_value = "envoy")]
-    envoy: PathBuf,
-    /// Valkey's server
-    #[arg(long, value_name = "PATH", default_value = "valkey-server")]
-    valkey: PathBuf,
+    /// Envoy 1.37 or later [default: the one that came with Rouse, or else envoy from PATH]
+    #[arg(long, env = "ENVOY_BIN", value_name = "PATH")]
+    envoy: Option<PathBuf>,
+    /// Valkey's server. Without one, the tour has a single coordinator [default: valkey-server from
+    /// PATH]
+    #[arg(long, value_name = "PATH")]
+    valkey: Option<PathBuf>,
 }
 
 pub struct Stack {
@@ -42,7 +45,8 @@ pub struct Stack {
 
 impl Stack {
     /// Chooses the ports, and starts no process.
-    pub async fn prepare(programs: Programs) -> anyhow::Result<Self> {
+    pub async fn prepare(mut programs: Programs) -> anyhow::Result<Self> {
+        programs.valkey = programs.valkey.or_else(|| which::which("valkey-server").ok());
         let platform = bind_preferring(7500).await?;
         // Each stays bound until all are chosen, so that no two are the same.
         let mut reserved = Vec::new();
@@ -69,10 +73,19 @@ impl Stack {
 
     pub async fn start(&mut self) -> anyhow::Result<()> {
         self.start_valkey()?;
-        self.start_coordinator(0)?;
-        self.start_coordinator(1)?;
+        (0..self.coordinator_count()).try_for_each(|node| self.start_coordinator(node))?;
         self.start_envoy().await?;
         self.until_healthy().await
+    }
+
+    /// Returns how many coordinators there are. Two need a Valkey through which to agree.
+    pub fn coordinator_count(&self) -> usize {
+        if self.programs.valkey.is_some() { NODES.len() } else { 1 }
+    }
+
+    /// Returns the path of the `rouse` binary, for the commands that the tour suggests.
+    pub fn rouse(&self) -> &Path {
+        &self.programs.rouse
     }
 
     pub fn coordinator_pid(&self, node: usize) -> Option<u32> {
@@ -115,13 +128,14 @@ impl Stack {
 
     async fn until_healthy(&mut self) -> anyhow::Result<()> {
         tokio::select! {
-            healthy = self.deployment.until_healthy() => healthy,
+            healthy = self.deployment.until_healthy(self.coordinator_count()) => healthy,
             (_, exit) = self.servers.next_exit() => Err(exit),
         }
     }
 
     fn start_valkey(&mut self) -> anyhow::Result<()> {
-        let mut valkey = Command::new(&self.programs.valkey);
+        let Some(program) = &self.programs.valkey else { return Ok(()) };
+        let mut valkey = Command::new(program);
         valkey.args(["--bind", "127.0.0.1", "--port", &self.valkey.port().to_string()]);
         valkey.args(["--save", "", "--dir"]).arg(self.folder());
         self.servers.start("valkey", &mut valkey)
@@ -133,19 +147,27 @@ impl Stack {
         serve.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
         serve.args(["serve", "--idle=5s", "--node-id", NODES[node]]).args([
             format!("--backend=http://{}", self.deployment.platform),
-            format!("--valkey=valkey://{}", self.valkey),
+            format!(
+                "--actor-url=http://{}:{}",
+                HostPattern::DEFAULT,
+                self.deployment.gateway.port()
+            ),
             format!("--listen={}", self.coordinators[node]),
             format!("--admin-listen={}", self.deployment.coordinator_admins[node]),
         ]);
+        serve.args(
+            self.programs.valkey.as_ref().map(|_| format!("--valkey=valkey://{}", self.valkey)),
+        );
         self.servers.start(NODES[node], &mut serve)
     }
 
     async fn start_envoy(&mut self) -> anyhow::Result<()> {
+        let coordinators = &self.coordinators[..self.coordinator_count()];
         let printed = Command::new(&self.programs.rouse)
             .arg("envoy-config")
             .arg(format!("--listen={}", self.deployment.gateway))
             .arg(format!("--admin={}", self.deployment.envoy_admin))
-            .args(self.coordinators.map(|address| format!("--coordinator={address}")))
+            .args(coordinators.iter().map(|address| format!("--coordinator={address}")))
             .kill_on_drop(true)
             .output()
             .await
@@ -154,7 +176,9 @@ impl Stack {
         let config = self.folder().join("envoy.yaml");
         fs::write(&config, printed.stdout)?;
 
-        let mut envoy = Command::new(&self.programs.envoy);
+        let packaged = std::env::current_exe()?.with_file_name("../libexec/rouse/envoy");
+        let default = if packaged.exists() { packaged } else { "envoy".into() };
+        let mut envoy = Command::new(self.programs.envoy.as_ref().unwrap_or(&default));
         envoy.args(["--disable-hot-restart", "--concurrency", "1", "--config-path"]).arg(config);
         self.servers.start("envoy", &mut envoy)
     }

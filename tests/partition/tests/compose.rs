@@ -45,7 +45,7 @@ async fn wake_then_kill_the_holder() -> Result<()> {
         coordinator_admins: [published(NODES[0], "7401")?, published(NODES[1], "7401")?],
         platform: published("platform", "7500")?,
     };
-    demo.until_healthy().await?;
+    demo.until_healthy(NODES.len()).await?;
 
     let cold = demo.visit("alice", None).await?;
     assert_eq!(cold.json::<Answer>()?.actor, "demo/alice");

@@ -68,7 +68,7 @@ impl Cluster {
             coordinator_admins: [admin(0)?, admin(1)?],
             platform: platform_address,
         };
-        demo.until_healthy().await?;
+        demo.until_healthy(NODES.len()).await?;
         Ok(Self {
             demo,
             coordinators,

@@ -61,7 +61,7 @@ async fn hold_on_both_replicas(demo: Deployment) -> Result<(String, Herd, usize)
             return Ok((actor.into(), herd, holder));
         }
         herd.all_served().await?;
-        demo.until_healthy().await?;
+        demo.until_healthy(NODES.len()).await?;
     }
     bail!("Envoy sent every request to one replica, three times over")
 }
@@ -73,7 +73,7 @@ async fn until_store_is_down(demo: Deployment, node: usize) -> Result<()> {
 
 /// With the other replica out of Envoy's reach, only the healed one can wake the next actor.
 async fn works_again(cluster: &Cluster, healed: usize) -> Result<()> {
-    cluster.demo.until_healthy().await?;
+    cluster.demo.until_healthy(NODES.len()).await?;
     cluster.cut(1 - healed, Link::Envoy)?;
     cluster.demo.send_herd("next", HERD).all_served().await
 }
