@@ -12,6 +12,10 @@ use crate::{
     wait::until,
 };
 
+pub const TAB: &str = "\u{e004}";
+pub const ENTER: &str = "\u{e007}";
+pub const ESCAPE: &str = "\u{e00c}";
+
 pub struct Browser {
     session: String,
     port: Port,
@@ -83,13 +87,42 @@ impl Browser {
             .await
     }
 
-    /// Presses the key of each character, and then Enter.
-    pub async fn type_line(&self, text: &str) {
+    /// Presses the key of each character. The constants of this module stand for other keys.
+    pub async fn press(&self, keys: &str) {
         let press =
             |key: char| ["keyDown", "keyUp"].map(|kind| json!({"type": kind, "value": key}));
-        let presses: Vec<_> = text.chars().chain(['\u{e007}']).flat_map(press).collect();
+        let presses: Vec<_> = keys.chars().flat_map(press).collect();
         let keyboard = json!({"type": "key", "id": "keyboard", "actions": presses});
         self.post("/actions", json!({"actions": [keyboard]})).await;
+    }
+
+    /// Presses the key of each character, and then Enter.
+    pub async fn type_line(&self, text: &str) {
+        self.press(&format!("{text}{ENTER}")).await;
+    }
+
+    pub async fn open(&self, url: &str) {
+        self.post("/url", json!({"url": url})).await;
+    }
+
+    /// Clicks the first element that a CSS selector matches, which has to be visible.
+    pub async fn click(&self, selector: &str) {
+        let found =
+            self.post("/element", json!({"using": "css selector", "value": selector})).await;
+        let id = found.as_object().and_then(|found| found.values().next()?.as_str()).unwrap();
+        self.post(&format!("/element/{id}/click"), json!({})).await;
+    }
+
+    /// Waits until a JavaScript expression has this value.
+    pub async fn until_equal(&self, expression: &str, value: Value) {
+        until(&format!("{expression} is {value}"), async || {
+            self.evaluate(expression).await == value
+        })
+        .await;
+    }
+
+    pub async fn resize(&self, width: u32, height: u32) {
+        self.post("/window/rect", json!({"width": width, "height": height})).await;
     }
 
     pub async fn until_shows(&self, text: &str) {
@@ -104,7 +137,6 @@ impl Browser {
 
     pub async fn save_screenshot(&self, path: &str) {
         use base64::prelude::*;
-        self.post("/window/rect", json!({"width": 1150, "height": 360})).await;
         let image = self.send(Method::GET, "/screenshot", String::new()).await;
         fs::write(in_repository(path), BASE64_STANDARD.decode(image.as_str().unwrap()).unwrap())
             .unwrap();

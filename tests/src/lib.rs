@@ -9,6 +9,7 @@ pub mod client;
 pub mod docker;
 pub mod envoy;
 pub mod grpc;
+pub mod guide;
 pub mod host;
 pub mod kubernetes;
 pub mod mesh;

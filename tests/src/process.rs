@@ -116,6 +116,17 @@ impl Process {
         self.signal(Signal::TERM);
     }
 
+    /// Sends SIGTERM and blocks until the process has ended, so that it can stop what it has started.
+    pub fn shut_down(&mut self) {
+        let give_up = std::time::Instant::now() + crate::wait::PATIENCE;
+        if self.is_running() {
+            self.terminate();
+        }
+        while self.is_running() && std::time::Instant::now() < give_up {
+            std::thread::sleep(Duration::from_millis(10));
+        }
+    }
+
     pub fn freeze(&mut self) {
         self.signal(Signal::STOP);
     }

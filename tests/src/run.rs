@@ -181,9 +181,19 @@ impl Run {
         record["admin"].as_str().and_then(|text| text.parse().ok()).expect("an address")
     }
 
+    /// Returns the operator's token that the run has made.
+    pub fn token(&self) -> String {
+        self.folder.read("state/operator-token")
+    }
+
+    /// Returns a call to the admin port that has the operator's token.
+    pub fn as_operator(&self, path: &str) -> Call {
+        Call::get(self.admin(), path).header("authorization", format!("Bearer {}", self.token()))
+    }
+
     /// What `rouse why` shows.
     pub async fn why(&self, actor: &str) -> Value {
-        Call::get(self.admin(), &format!("/actors/{actor}")).send().await.json()
+        self.as_operator(&format!("/actors/{actor}")).send().await.json()
     }
 
     pub async fn until_state(&self, actor: &str, state: &str) {
@@ -312,11 +322,6 @@ impl Drop for Run {
                 std::thread::sleep(ms(10));
             }
         }
-        if self.process.is_running() {
-            self.process.terminate();
-        }
-        while self.process.is_running() && Instant::now() < give_up {
-            std::thread::sleep(ms(10));
-        }
+        self.process.shut_down();
     }
 }

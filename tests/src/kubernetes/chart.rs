@@ -8,6 +8,8 @@ use super::{Namespace, shell};
 use crate::{
     client::{Call, host_of},
     docker::setting,
+    guide::Reader,
+    ports::Port,
     run::Folder,
 };
 
@@ -61,15 +63,30 @@ impl<'a> Chart<'a> {
 
     /// Runs commands from the manual, in this test's namespaces.
     pub async fn follow(&self, commands: &str) -> String {
+        shell(&self.in_own_namespaces(commands), "").await
+    }
+
+    /// Follows the guide's session that puts `web` to sleep and wakes it through a forwarded port.
+    pub async fn try_it_out(&self) {
+        let (session, port) =
+            (blocks_in(GUIDE, "console").last().expect("a session"), Port::free());
+        let session = self
+            .in_own_namespaces(session)
+            .replace("kubectl", &format!("kubectl --kubeconfig {}", setting("TEST_KUBECONFIG")))
+            .replace(".shop.", &format!(".{}.", self.apps.name))
+            .replace("8080", &port.number().to_string());
+        Reader::default().follow(&format!("```console{session}```")).await;
+    }
+
+    fn in_own_namespaces(&self, commands: &str) -> String {
         let here = |name| self.folder.path(name).display().to_string();
-        let script = commands
+        commands
             .replace("--namespace rouse", &format!("--namespace {}", self.home.name))
             .replace("--namespace shop", &format!("--namespace {}", self.apps.name))
             .replace("://shop", &format!("://{}", self.apps.name))
             .replace("shop/", &self.apps.actor(""))
             .replace("examples/preview", &here("preview"))
-            .replace("my-values.yaml", &here("my-values.yaml"));
-        shell(&script, "").await
+            .replace("my-values.yaml", &here("my-values.yaml"))
     }
 
     /// Returns a function that makes a request to one of the apps, through the gateways' Service.

@@ -3,6 +3,7 @@
 mod as_commands;
 mod compose;
 mod example;
+mod guide;
 mod hazards;
 mod labels;
 mod needs;

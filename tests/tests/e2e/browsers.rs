@@ -40,6 +40,7 @@ async fn the_page_turns_into_the_app_or_says_that_it_failed() {
     browser.until_shows("Starting notes").await;
     browser.until_shows("4 s").await;
     if std::env::var_os("UPDATE_SCREENSHOT").is_some() {
+        browser.resize(1150, 360).await;
         browser.save_screenshot("docs/waiting.png").await;
     }
     run.folder.write("go", "");

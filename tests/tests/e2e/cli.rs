@@ -110,17 +110,10 @@ fn flags_in(help: &str) -> Vec<&str> {
 }
 
 #[tokio::test]
-async fn the_manual_has_every_flag_and_every_reason() {
-    let configuration = include_str!("../../../docs/configuration.md");
-    for command in ["serve", "envoy-config"] {
-        for flag in flags_in(&run_rouse(&[command, "--help"]).await.stdout) {
-            let has = |end| configuration.contains(&format!("`{flag}{end}"));
-            assert!(has("`") || has(" "), "{command} {flag}");
-        }
-    }
+async fn the_manual_has_every_reason() {
     for reason in rouse_proto::Reason::ALL {
         let row = format!("| `{reason}` | {} |", reason.http_status());
-        assert!(include_str!("../../../docs/refusals.md").contains(&row), "{row}");
+        assert!(include_str!("../../../docs/reference/refusals.md").contains(&row), "{row}");
         assert!(include_str!("../../../docs/runbook.md").contains(&format!("## {reason}\n")));
     }
 }

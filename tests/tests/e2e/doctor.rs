@@ -87,7 +87,7 @@ async fn a_backend_that_breaks_the_api_is_told_what_to_change() {
     let platform = Platform::start();
     let flags = ["--backend", &platform.url(), "--actor", A];
     platform.on_resume(A, Reply::Body(r#"{"addr": "127.0.0.1:1"}"#.into()));
-    assert_finds(&flags, &["`address`", "docs/backend.md"]).await;
+    assert_finds(&flags, &["`address`", "docs/reference/backend-api.md"]).await;
 
     let elsewhere = platform.run("demo/elsewhere").address;
     platform.on_resume(A, Reply::Body(format!(r#"{{"address": "{elsewhere}"}}"#)));

@@ -15,7 +15,7 @@ use crate::A;
 #[tokio::test]
 async fn the_manuals_nginx_snippet_keeps_the_port_carries_websockets_and_lets_nothing_be_forged() {
     let stack = Plan { envoy: &["--trusted-hops=1"], ..Plan::default() }.start().await;
-    let manual = include_str!("../../../docs/docker.md");
+    let manual = include_str!("../../../docs/behind-a-proxy.md");
     let snippet =
         manual.split("```nginx").nth(1).and_then(|rest| rest.split("```").next()).unwrap();
     let (folder, port) = (Folder::default(), Port::free());
@@ -53,5 +53,5 @@ async fn options_for_the_whole_server_gets_the_bare_404_that_the_manual_lists() 
     let reply = stack.get(A).method(Method::OPTIONS).path("*").send().await;
     assert_eq!((reply.status, reply.header("x-rouse-reason")), (404, ""));
     assert_eq!(stack.platform.lookups(A), 0);
-    assert!(include_str!("../../../docs/requests.md").contains("`OPTIONS *`"));
+    assert!(include_str!("../../../docs/reference/requests.md").contains("`OPTIONS *`"));
 }

@@ -43,7 +43,7 @@ async fn logs_outlast_sleeps_and_crashes_and_cannot_drive_the_terminal() {
 
     assert!(run.folder.finish(&["logs", "nobody"]).await.stderr.contains("no such actor"));
     assert_eq!(Call::new(run.admin(), "rebound.example").path("/logs/a").send().await.status, 403);
-    assert_eq!(Call::get(run.admin(), "/logs/a?lines=some").send().await.status, 400);
+    assert_eq!(run.as_operator("/logs/a?lines=some").send().await.status, 400);
 }
 
 #[tokio::test]

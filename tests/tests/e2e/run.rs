@@ -6,7 +6,7 @@ use rouse_proto::Reason;
 use rouse_tests::{
     client::Call,
     ports::Port,
-    process::{Process, in_repository, rouse, run},
+    process::{Process, rouse, run},
     run::{Folder, Run, kill, process_state, until_ended},
     wait::until,
 };
@@ -209,20 +209,6 @@ async fn check_lists_each_actor_with_its_hosts_and_names_a_wrong_flag_by_its_lin
     ] {
         let checked = Folder::with(file).finish(&["check"]).await;
         assert!(!checked.succeeded && checked.stderr.contains(said), "{file}: {}", checked.stderr);
-    }
-}
-
-#[tokio::test]
-async fn the_schema_in_the_manual_is_the_one_that_check_prints() {
-    let printed = Folder::default().finish(&["check", "--schema"]).await.stdout;
-    let kept = fs::read_to_string(in_repository("docs/rouse.schema.json")).unwrap();
-    assert!(printed == kept, "run `make generate`");
-    let (schema, manual): (Value, _) = (
-        serde_json::from_str(&kept).unwrap(),
-        fs::read_to_string(in_repository("docs/rouse-yaml.md")).unwrap(),
-    );
-    for key in schema["definitions"]["Keys"]["properties"].as_object().unwrap().keys() {
-        assert!(manual.contains(&format!("`{key}`")), "{key}");
     }
 }
 

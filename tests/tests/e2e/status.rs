@@ -1,7 +1,5 @@
 //! Who is stuck, and why: the page, the command and the metrics.
 
-use std::env;
-
 use rouse_tests::{browser::Browser, platform::Reply, stack::Stack, wait::until};
 use serde_json::json;
 use tokio::{io::AsyncWriteExt, net::TcpStream};
@@ -83,9 +81,6 @@ async fn the_page_is_live_and_outside_text_stays_text() {
         for text in ["demo/a\tnode-0", "actor_locked", "demo/b\tnode-1", "no_capacity", C] {
             browser.until_shows(text).await;
         }
-    }
-    if env::var_os("UPDATE_SCREENSHOT").is_some() {
-        browser.save_screenshot("docs/status.png").await;
     }
 
     let markup = "<img src=x><script>document.title='run'</script>";

@@ -48,6 +48,7 @@ async fn the_guide_works_and_no_request_fails_when_rouses_own_pods_go() {
     for block in commands {
         chart.follow(block).await;
     }
+    chart.try_it_out().await;
     let (call, web, slow) = (chart.visitor().await, apps.actor("web"), apps.actor("slow"));
     Answer::from_actor(&call("web").send().await, &web);
 

@@ -98,7 +98,7 @@ fn no_open_request_is_cut(history: &History, stop: &Stop) -> Verdict {
     Ok(())
 }
 
-/// A limit that docs/sleep.md states: a worker stalled before this replica had heard of the stream,
+/// A limit that docs/reference/sleep.md states: a worker stalled before this replica had heard of the stream,
 /// and stayed silent for as long as the time fence waits.
 fn went_unheard(history: &History, used: &Use, stop: &Stop) -> bool {
     let stalls = || history.faults.iter().filter(|fault| fault.kind == FaultKind::WorkerStalled);

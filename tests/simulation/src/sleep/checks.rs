@@ -40,7 +40,7 @@ pub fn check(history: &History) -> Verdict {
     none_is_left_awake(history)
 }
 
-/// A limit that docs/sleep.md states: the store was lost, and the stop outlasted `--suspend-timeout`
+/// A limit that docs/reference/sleep.md states: the store was lost, and the stop outlasted `--suspend-timeout`
 /// from then on, which is for how long Rouse doubts an actor that has no record.
 fn is_past_a_limit(history: &History, stop: &Stop) -> bool {
     let since_commit = reaching_back(&(stop.called..=*stop.span.end()), COMMIT_TO_CALL);

@@ -58,7 +58,7 @@ fn every_message_is_answered_in_order(history: &History, tunnel: &TunnelLog) -> 
     Ok(())
 }
 
-/// Returns whether the message falls under a limit that docs/quiet-connections.md states. The store was lost or
+/// Returns whether the message falls under a limit that docs/reference/sleep.md states. The store was lost or
 /// out of reach as the actor was being paused, so no record could show that to the message's `Wake`.
 fn is_past_a_limit(history: &History, actor: &ActorId, message: &Message) -> bool {
     let hides_a_pause =
