@@ -4,7 +4,7 @@ mod cluster;
 
 use anyhow::{Result, bail};
 use cluster::{Cluster, Link};
-use rouse_demo::deployment::{Deployment, Herd, until};
+use rouse_demo::deployment::{Deployment, Herd, NODES, until};
 
 const HERD: usize = 20;
 
