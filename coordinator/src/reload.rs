@@ -73,10 +73,10 @@ impl Reloader {
         let mut applied_text = self.first.source.text.clone();
         loop {
             tokio::select! {
-                () = watcher.until_changed() => {}
+                () = async { watcher.until_changed().await; watcher.until_settled().await } => {}
+                // Whoever sends the signal has finished writing, and expects the file to apply now.
                 _ = self.hangups.recv() => {}
             }
-            watcher.until_settled().await;
             let (path, check) = (path.clone(), self.check.clone());
             let load = move || Settings::load(&path).and_then(|new| check(&new).map(|()| new));
             match tokio::task::spawn_blocking(load).await.unwrap_or_else(|error| Err(error.into()))

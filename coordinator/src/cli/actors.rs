@@ -45,7 +45,10 @@ impl ListFlags {
             return Ok(format!("{}\n", json!({"actors": actors.values().collect::<Vec<_>>()})));
         }
         let mut text = match actors.is_empty() {
-            true if manages_sleep => "No actor is awake or changing.\n".into(),
+            true if manages_sleep => {
+                "No actor is awake or changing, and no file, label or annotation names any.\n"
+                    .into()
+            }
             true => "No actor is waking.\n".into(),
             false => table(["ACTOR", "STATE", "USE", "SLEEPS", "NOTE"], actors.values().map(row)),
         };

@@ -67,7 +67,7 @@ pub async fn fetch(
 }
 
 fn advice(admin: &HostPort, path: &str) -> String {
-    format!("cannot read http://{admin}{path}; check --admin")
+    format!("cannot read http://{admin}{path}; if Rouse is running, check --admin")
 }
 
 /// Parses `--admin`, which may also be written as an `http://` URL.

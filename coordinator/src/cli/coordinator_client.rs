@@ -58,6 +58,10 @@ impl CoordinatorClient {
             Ok(Err(status)) => Err(anyhow!("{}", anyhow::Error::from(status).root_cause())),
             Err(_) => Err(anyhow!("no answer")),
         }
-        .with_context(|| format!("cannot call the coordinator at {peer}; check --coordinator"))
+        .with_context(|| {
+            format!(
+                "cannot call the coordinator at {peer}; if Rouse is running, check --coordinator"
+            )
+        })
     }
 }

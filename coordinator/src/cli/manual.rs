@@ -43,11 +43,18 @@ impl ManualPart {
         match self {
             Self::Flags => Ok(flags_page(rouse)),
             Self::Keys => Ok(keys_page()),
-            Self::ManPages { folder } => clap_mangen::generate_to(rouse, &folder)
-                .map(|()| String::new())
-                .with_context(|| format!("cannot write in {}", folder.display())),
+            Self::ManPages { folder } => {
+                clap_mangen::generate_to(rouse.mut_subcommands(with_version), &folder)
+                    .map(|()| String::new())
+                    .with_context(|| format!("cannot write in {}", folder.display()))
+            }
         }
     }
+}
+
+/// Gives a subcommand the version for its man page's footer, without giving it the flag `--version`.
+fn with_version(command: Command) -> Command {
+    command.version(env!("CARGO_PKG_VERSION")).disable_version_flag(true)
 }
 
 fn flags_page(rouse: Command) -> String {

@@ -37,6 +37,14 @@ An actor is anything that Rouse puts to sleep and wakes, such as a program or a 
 
 The packages install the manual as share/doc/rouse/README.md, under /usr or /usr/local.";
 
+/// The commands that people try from habit, each with what to do instead. The parser would suggest the
+/// nearest spelling, which for `reload` is the harmful `release`.
+const NOT_COMMANDS: [(&str, &str); 3] = [
+    ("start", "`rouse run` starts Rouse, and `rouse wake ACTOR` starts an actor"),
+    ("stop", "`rouse sleep ACTOR` stops an actor, and Ctrl-C or SIGTERM stops Rouse"),
+    ("reload", "Rouse applies its file each time that you save it, and at SIGHUP"),
+];
+
 /// Puts idle programs and services to sleep, and wakes them when a request comes.
 #[derive(Parser)]
 #[command(name = "rouse", version, after_help = FIRST_STEPS)]
@@ -85,6 +93,10 @@ pub fn run() -> anyhow::Result<()> {
         && command == "keep"
     {
         return keeper::run(folder.as_ref());
+    }
+    let typed = std::env::args_os().nth(1).unwrap_or_default();
+    if let Some((name, advice)) = NOT_COMMANDS.iter().find(|(name, _)| typed == *name) {
+        anyhow::bail!("there is no `rouse {name}`; {advice}");
     }
     let (command, settings) = command_with_file()?;
     let matches = command.get_matches();

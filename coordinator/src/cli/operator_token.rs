@@ -21,8 +21,13 @@ impl OperatorToken {
     /// Returns the token in the flag's file. Without the flag, it returns that of this user's
     /// `rouse run` at the admin port `admin`, if there is such a run.
     pub fn load(&self, admin: Option<&HostPort>) -> anyhow::Result<Option<BearerToken>> {
-        let file = self.operator_token_file.clone().or_else(|| RunInfo::token_file_at(admin?));
-        FlagFile::given("--operator-token-file", file.as_ref()).map(BearerToken::load).transpose()
+        let load = |file: Option<&PathBuf>| {
+            FlagFile::given("--operator-token-file", file).map(BearerToken::load)
+        };
+        let given = load(self.operator_token_file.as_ref()).transpose()?;
+        // A run's own file can be out of reach, and most of what a command shows needs no token.
+        let found = admin.and_then(RunInfo::token_file_at);
+        Ok(given.or(load(found.as_ref()).and_then(Result::ok)))
     }
 
     /// Returns the headers that carry the token that [`Self::load`] finds, which may be none.

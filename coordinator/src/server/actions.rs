@@ -33,7 +33,7 @@ const WAKE_HOLD: Duration = Duration::from_secs(300);
 const REPLY_WITHIN: Duration = Duration::from_secs(45);
 const NO_TOKEN: &str =
     "This coordinator has no operator token. Start it with --operator-token-file to set one.";
-const WRONG_TOKEN: &str = "The buttons and the output need the operator's token. `rouse status --link` prints a link that holds it.";
+const WRONG_TOKEN: &str = "The buttons and the output need the operator's token. Open or paste the link that `rouse status --link` prints.";
 
 /// One of the status page's buttons.
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize)]

@@ -24,6 +24,7 @@ use tokio::time::{Instant, timeout};
 
 use super::{
     ServerState,
+    hints::{explain_slow_starts, explain_unlisted},
     kept_awake::{explain_asleep, explain_awake, schedule_of},
     status::read_leases,
     time_asleep::TimeAsleep,
@@ -35,6 +36,7 @@ const PAGE_SIZE: usize = 200;
 const SCAN_TIME: Duration = Duration::from_secs(1);
 /// How long an actor with no record is shown as failed after a failed wake.
 const FAILURE_LISTED_FOR: Millis = 600_000;
+const NOT_ADOPTED: &str = "it has been started, and Rouse has not yet found it ready";
 
 /// An actor's state as `/actors` shows it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -50,8 +52,8 @@ pub enum SummaryState {
     Stopping,
     /// The actor's last wake failed, or its backend reports a problem with it.
     Failed,
-    /// Rouse does not manage the actor's sleep, or the store did not answer. A client also reads
-    /// any state that it does not know as this one.
+    /// Rouse does not manage the actor's sleep, has not yet adopted it, or got no answer from the
+    /// store. A client also reads any state that it does not know as this one.
     #[serde(other)]
     Unknown,
 }
@@ -170,6 +172,7 @@ pub async fn page(
     actors.extend(
         others.map(|(actor, remark)| ActorSummary::new(actor, SummaryState::Unknown, Some(remark))),
     );
+    explain_slow_starts(server, &mut actors).await;
     actors.sort_by(|one, other| one.actor.cmp(&other.actor));
     Ok(ActorPage { actors, cursor, manages_sleep })
 }
@@ -179,6 +182,9 @@ pub async fn one(server: &ServerState, actor: ActorId) -> ActorSummary {
     let flight = server.coordinator.flights().into_iter().find(|one| one.actor == actor);
     let mut summary = in_full(server, actor.clone(), flight.is_some()).await;
     summary.add_remark(server.catalog.remarks().remove(&actor));
+    if summary.history.as_ref().is_some_and(Vec::is_empty) && summary.note.is_none() {
+        summary.note = explain_unlisted(&server.catalog.directory(), &actor);
+    }
     let from_flight = || {
         let flight = flight?;
         let obstacle = flight.cause.unwrap_or_else(|| flight.obstacle.text().into());
@@ -198,11 +204,11 @@ pub async fn one(server: &ServerState, actor: ActorId) -> ActorSummary {
 pub async fn in_full(server: &ServerState, actor: ActorId, has_flight: bool) -> ActorSummary {
     let link = server.actor_url.link(&server.catalog.directory(), &actor);
     let summary = with_history(server, actor, has_flight).await;
-    // An actor that is waking counts as asleep until its history has the wake.
+    // The history does not say when a start began until that start has succeeded.
     let is_asleep = match summary.state {
-        SummaryState::Asleep | SummaryState::Waking | SummaryState::Failed => Some(true),
+        SummaryState::Asleep => Some(true),
         SummaryState::Awake | SummaryState::Stopping => Some(false),
-        SummaryState::Unknown => None,
+        SummaryState::Waking | SummaryState::Failed | SummaryState::Unknown => None,
     };
     let time_asleep = summary.history.as_ref().zip(is_asleep).map(|(history, is_asleep)| {
         TimeAsleep::of(
@@ -297,6 +303,9 @@ async fn from_history(server: &ServerState, actor: ActorId, is_waking: bool) -> 
         _ if problem.is_some() => (SummaryState::Failed, problem),
         _ if is_waking => return found,
         Some(failure) => (SummaryState::Failed, failure.error.clone()),
+        None if is_managed && server.backend.is_up(&found.actor) => {
+            (SummaryState::Unknown, found.note.or(Some(NOT_ADOPTED.into())))
+        }
         None if is_managed => (SummaryState::Asleep, found.note),
         None => (SummaryState::Unknown, found.note),
     };
@@ -351,8 +360,10 @@ impl ActorSummary {
             Phase::Awake => SummaryState::Awake,
         };
         let (now, due) = (reading.now, record.due_at(idle));
-        let shows_problem = record.failures > 0 || due == Some(record.retry_at);
-        let note = match due {
+        // A time of 0 is one that was never set, and a stop that is under way is due at such a time.
+        let set_due = due.filter(|due| *due > 0);
+        let shows_problem = record.failures > 0 || set_due == Some(record.retry_at);
+        let note = match set_due {
             Some(due) if due == record.adopted_until => Some(SleepFailure::ADOPTED.into()),
             _ => record.problem.clone().filter(|_| shows_problem),
         };

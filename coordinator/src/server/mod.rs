@@ -8,6 +8,7 @@ pub mod actors;
 mod admin;
 mod connections;
 mod grpc;
+mod hints;
 pub mod kept_awake;
 pub mod links;
 pub mod logs;

@@ -15,6 +15,7 @@ use super::{
     ServerState,
     actors::{self, ActorSummary, SummaryState},
     admin::{JsonResult, bad_request, parameter},
+    hints::explain_slow_starts,
 };
 
 const PAGE_SIZE: usize = 50;
@@ -82,6 +83,7 @@ pub async fn show(State(server): State<Arc<ServerState>>, uri: Uri) -> JsonResul
     let matches = names.len();
     let offset = offset.min(matches.saturating_sub(1) / PAGE_SIZE * PAGE_SIZE);
     let mut actors = describe(names.into_iter().skip(offset).take(PAGE_SIZE).collect()).await;
+    explain_slow_starts(&server, &mut actors).await;
     let mut remarks = server.catalog.remarks();
     for actor in &mut actors {
         actor.add_remark(remarks.remove(&actor.actor));

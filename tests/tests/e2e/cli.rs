@@ -126,6 +126,13 @@ async fn the_envoy_config_is_the_same_as_json() {
 }
 
 #[tokio::test]
+async fn a_command_that_is_typed_from_habit_gets_the_one_that_was_meant() {
+    assert_stops(&["stop", "notes"], &["rouse sleep"]).await;
+    assert_stops(&["start"], &["rouse run", "rouse wake"]).await;
+    assert_stops(&["reload"], &["save"]).await;
+}
+
+#[tokio::test]
 async fn version_and_completions() {
     let version = run_rouse(&["--version"]).await.stdout;
     assert_eq!(version.trim(), concat!("rouse ", env!("CARGO_PKG_VERSION")));

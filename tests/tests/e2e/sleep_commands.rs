@@ -115,12 +115,11 @@ async fn the_page_lists_actors_with_their_wakes_and_sleeps_as_text() {
     tokio::join!(put_to_sleep(&stack, &[A]), put_to_sleep(&stack, &[B]));
     browser.resize(1280, 800).await;
     browser.open(&format!("http://{}/#actor={A}", stack.replicas[1].admin)).await;
-    for text in ["demo/a\tasleep", "demo/b\tawake", "Woke in", "(GET)", "Went to sleep in", markup]
-    {
+    for text in ["demo/a\tasleep", "demo/b\tawake", "Woke in", "(GET)", "Went to sleep in"] {
         browser.until_shows(text).await;
     }
     browser.click(&format!("a[href='#actor={B}']")).await;
-    browser.until_shows("Was kept awake").await;
+    browser.until_shows(markup).await;
     assert_eq!(browser.evaluate("document.images.length").await, 0);
 }
 

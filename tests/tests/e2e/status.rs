@@ -95,7 +95,7 @@ async fn the_page_is_live_and_outside_text_stays_text() {
     assert_eq!(browser.evaluate(outside).await, json!([]));
 
     [A, B, C].iter().for_each(|actor| stack.platform.on_resume(actor, Reply::Normal));
-    browser.until_shows("No resumes are under way").await;
+    browser.until_shows("No wakes are under way").await;
     stack.replicas[0].process.kill();
     browser.until_shows("not answering").await;
     waiters.iter().for_each(|waiter| waiter.abort());

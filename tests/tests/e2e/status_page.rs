@@ -57,8 +57,8 @@ async fn the_page_says_what_keeps_each_actor_awake_and_its_links_lead_to_them() 
     let names = ["api", "blog", "db", "lab/ann", "lab/bo", "notes", "proxy", "wiki"];
     browser.until_equal(NAMES, json!(names)).await;
     for text in [
-        "db\tawake\t`api` needs it",
-        "`awake: always`",
+        "db\tawake\t“api” needs it",
+        "“awake: always”",
         "sleeps in 10 min",
         "blog\tfailed\t",
         "wiki\tasleep\t\t100%",

@@ -118,9 +118,11 @@ async fn a_token_of_the_users_own_is_not_printed_and_can_be_typed_or_linked() {
     }
 
     browser.evaluate("sessionStorage.clear()").await;
-    browser.open("about:blank").await;
-    browser.open(run.command(&["status", "--link"]).await.trim()).await;
-    browser.until_equal("document.getElementById('wake').ariaDisabled", json!("false")).await;
+    browser.post("/refresh", json!({})).await;
+    browser.until_shows("need the operator's token").await;
+    browser.click("#token").await;
+    browser.type_line(run.command(&["status", "--link"]).await.trim()).await;
+    browser.until_shows("password").await;
     assert!(!run.process.log().contains("s3cr3t"));
 }
 

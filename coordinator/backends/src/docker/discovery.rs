@@ -40,6 +40,8 @@ pub struct ContainerDiscovery {
     remarks: Remarks,
     /// The actors that were last listed only because their containers may yet be replaced.
     removed: Vec<ActorId>,
+    /// Whether `actors` has read the daemon's containers before.
+    has_looked: bool,
 }
 
 impl ContainerDiscovery {
@@ -48,7 +50,15 @@ impl ContainerDiscovery {
     pub fn new(backend: DockerBackend, projects: Vec<String>) -> Self {
         let daemon = backend.daemon.get().map(|daemon| (daemon.clone(), daemon.changes()));
         let settings = backend.catalog.changes();
-        Self { backend, projects, daemon, settings, remarks: Remarks::new(), removed: Vec::new() }
+        Self {
+            backend,
+            projects,
+            daemon,
+            settings,
+            remarks: Remarks::new(),
+            removed: Vec::new(),
+            has_looked: false,
+        }
     }
 
     /// Keeps the containers that are in the chosen projects, and that the file does not list.
@@ -100,6 +110,16 @@ impl Discovery for ContainerDiscovery {
                     .map(|text| (actor.clone(), text)),
             );
             enabled.extend(is_actor.then_some((&**one, actor)));
+        }
+        let is_first_look = !std::mem::replace(&mut self.has_looked, true);
+        if is_first_look && enabled.is_empty() && !self.backend.catalog.file().has_containers() {
+            let projects = self.projects.join(" or ");
+            let place = if projects.is_empty() {
+                projects
+            } else {
+                format!(" in the Compose project {projects}")
+            };
+            warn!("no container{place} has the label rouse.enabled=true yet");
         }
         let mut removed = Vec::new();
         for one in

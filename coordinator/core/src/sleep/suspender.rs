@@ -179,7 +179,7 @@ pub async fn put_to_sleep(
     if replica.config.policy(actor).idle.is_none() {
         let cause = match replica.config.listed {
             Some(_) => {
-                "it is not listed, and for other actors sleep is off; check its name, or give every replica --idle"
+                "`rouse ls` lists no actor of that name. For a backend's own actors, give every replica --idle"
             }
             None => "sleep is off; give every replica --idle, or --idle never",
         };

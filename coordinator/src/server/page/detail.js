@@ -3,7 +3,7 @@
 import { call, poll, Refusal } from "./api.js";
 import { element, onPress, setEnabled, setLink, setState, setText } from "./dom.js";
 import { refreshList } from "./list.js";
-import { describeEntry, reason, span, timeAsleep } from "./words.js";
+import { describeEntry, reason, span, timeAsleep, withQuotes } from "./words.js";
 
 const REFRESH_MS = 1000;
 const OUTPUT_LINES = 200;
@@ -18,6 +18,8 @@ let chosen = null;
 let isOperator = false;
 /** The action that was asked for last. Only its outcome is shown, and only while its actor is. */
 let lastAction = null;
+/** How far the page itself has scrolled the output. A smaller window moves its end, and not this. */
+let followedTo = 0;
 
 /** @param {import("./api.js").Actor | null} actor */
 function showActor(actor) {
@@ -31,7 +33,7 @@ function showActor(actor) {
   ];
   setState(element("detail-state"), actor.state);
   setLink(element("detail-link"), actor.actor, actor.link);
-  setText(element("detail-facts"), facts.filter(Boolean).join("\n"));
+  setText(element("detail-facts"), withQuotes(facts.filter(Boolean).join("\n")));
 
   const entries = (actor.history ?? []).map(describeEntry).reverse();
   const lines = entries.length > 0 ? entries : ["Nothing has happened to it in the last day."];
@@ -43,7 +45,8 @@ function showActor(actor) {
 /** @param {?string} text The newest output, or null if it is not to be shown. */
 function showOutput(text) {
   const output = element("output");
-  const isScrolledUp = output.scrollHeight - output.scrollTop - output.clientHeight > 20;
+  const bottom = Math.min(followedTo, output.scrollHeight - output.clientHeight);
+  const isScrolledUp = output.scrollTop < bottom - 20;
   const isSelected = !getSelection().isCollapsed && output.contains(getSelection().anchorNode);
   // New lines would move the ones that somebody is reading or copying.
   const isPaused = text !== null && (isScrolledUp || isSelected);
@@ -52,6 +55,7 @@ function showOutput(text) {
   if (isPaused) return;
   setText(output, text === "" ? "It has written nothing yet." : (text ?? "").slice(-OUTPUT_CHARACTERS));
   output.scrollTop = output.scrollHeight;
+  followedTo = output.scrollTop;
 }
 
 /** @param {string} id @returns {(error: Error) => void} A function that shows a refusal in that element. */
@@ -78,7 +82,7 @@ const refreshOutput = poll(
 
 /** @param {string} message @param {boolean} isBad */
 function showResult(message, isBad = false) {
-  setText(element("result"), message);
+  setText(element("result"), withQuotes(message));
   element("result").classList.toggle("bad", isBad);
 }
 

@@ -32,7 +32,7 @@ function fillRow(row, actor) {
   const share = shareAsleep(actor);
   setState(row.querySelector(".state"), actor.state);
   setText(row.querySelector(".reason"), reason(actor));
-  Object.assign(row.querySelector("meter"), { value: share ?? 0, hidden: share === null });
+  Object.assign(row.querySelector("progress"), { value: share ?? 0, hidden: share === null });
   setText(row.querySelector(".share span"), share === null ? "" : percent(share));
   row.querySelector(".share").title = timeAsleep(actor);
   setLink(row.querySelector(".link a"), actor.actor, actor.link);
@@ -103,6 +103,9 @@ export function markChosen(actor) {
 }
 
 element("search").addEventListener("input", () => turnTo(0));
+element("search").addEventListener("keydown", ({ key }) => {
+  if (key === "Enter" && rows.size === 1) element("actors").querySelector("a").click();
+});
 element("show").addEventListener("change", () => turnTo(0));
 onPress("previous", () => turnTo(offset - pageSize));
 onPress("next", () => turnTo(offset + pageSize));

@@ -8,12 +8,18 @@ import { choose, setOperator } from "./detail.js";
 import { element, onPress, setText } from "./dom.js";
 import { markChosen } from "./list.js";
 import { followReplica } from "./replica.js";
+import { withQuotes } from "./words.js";
 
 const TOKEN_CHECK_MS = 5000;
 
+/** @param {string} link @returns {?string} The token in a link's fragment, if it has one. */
+function tokenIn(link) {
+  return new URLSearchParams(link.split("#")[1]).get("token");
+}
+
 /** Takes the token from the fragment, and replaces the address so that it no longer shows it. */
 function takeToken() {
-  const token = new URLSearchParams(location.hash.slice(1)).get("token");
+  const token = tokenIn(location.href);
   if (token === null) return;
   history.replaceState(null, "", location.pathname);
   keepToken(token);
@@ -39,7 +45,8 @@ function showAccess(refusal) {
   setOperator(!refusal);
   element("locked").hidden = !refusal;
   element("token-form").hidden = !mayEnterOne;
-  setText(element("locked-why"), `${isWrong ? "That token is wrong or out of date. " : ""}${refusal?.message ?? ""}`);
+  const why = withQuotes(refusal?.message ?? "");
+  setText(element("locked-why"), isWrong ? `That token is wrong or out of date. ${why}` : why);
 }
 
 takeToken();
@@ -61,7 +68,8 @@ addEventListener("hashchange", () => {
 
 element("token-form").addEventListener("submit", (event) => {
   event.preventDefault();
-  keepToken(element("token").value);
+  const typed = element("token").value;
+  keepToken(tokenIn(typed) ?? typed);
   element("token").value = "";
   checkToken();
 });

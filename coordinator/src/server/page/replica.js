@@ -31,25 +31,28 @@ function resumeRow({ actor, holder, age_ms, attempts, obstacle, waiters, cause }
 
 /** @param {Status} status */
 function show({ node, version, draining, waiters, calls, store, resumes, truncated }) {
-  const health = [draining ? "Draining" : "Serving", `${store.kind} store ${store.error ? "down" : "up"}`];
+  const valkey = store.kind === "valkey" && `Valkey is ${store.error ? "down" : "up"}`;
+  const health = [draining ? "Shutting down" : "Serving", valkey, `Requests waiting: ${waiters}`, `Version ${version}`];
   setText(element("node"), node);
-  setText(element("summary"), [...health, `${waiters} waiting here`, `version ${version}`].join(" · "));
+  setText(element("summary"), health.filter(Boolean).join(" · "));
   setText(element("problem"), store.error ?? "");
 
   element("resumes").replaceChildren(...resumes.slice(0, RESUMES_SHOWN).map(resumeRow));
   element("resumes-table").hidden = resumes.length === 0;
   const more = truncated || resumes.length > RESUMES_SHOWN ? "There are more than are listed." : "";
-  setText(element("resumes-note"), resumes.length === 0 ? "No resumes are under way." : more);
+  setText(element("resumes-note"), resumes.length === 0 ? "No wakes are under way." : more);
 
   const usages = Object.entries(calls).filter(([, usage]) => usage);
   const describe = ([name, { under_way, limit, queued }]) => `${under_way} of ${limit} ${name}, ${queued} queued`;
-  setText(element("calls"), `Calls to the backend: ${usages.map(describe).join(" · ")}`);
+  const isCalling = usages.some(([, { under_way, queued }]) => under_way + queued > 0);
+  setText(element("calls"), isCalling ? `Calls to the backend: ${usages.map(describe).join(" · ")}` : "");
 }
 
 /** Starts to keep these parts up to date. */
 export function followReplica() {
   const load = async () => (await call("status")).json();
-  poll(REFRESH_MS, load, show, () =>
-    setText(element("problem"), "This replica is not answering. The page is as it last was."),
-  );
+  poll(REFRESH_MS, load, show, () => {
+    setText(element("summary"), "No answer");
+    setText(element("problem"), "Rouse is not answering. The page is as it last was.");
+  });
 }

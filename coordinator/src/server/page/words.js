@@ -21,6 +21,11 @@ export function span(ms) {
   return `${Math.round(ms / 3_600_000)} h`;
 }
 
+/** @param {string} text A message that was written for a terminal. @returns {string} */
+export function withQuotes(text) {
+  return text.replaceAll(/`([^`]*)`/g, "“$1”");
+}
+
 /** @param {Actor} actor @returns {string} What keeps the actor awake, or what is wrong with it. */
 export function reason({ state, in_use, unused_ms, sleeps_in_ms, note }) {
   const parts = [note];
@@ -29,7 +34,7 @@ export function reason({ state, in_use, unused_ms, sleeps_in_ms, note }) {
     if (sleeps_in_ms !== null) parts.push(`sleeps in ${span(sleeps_in_ms)}`);
     else if (!note) parts.push("its idle time is “never”");
   }
-  return parts.filter(Boolean).join("; ");
+  return withQuotes(parts.filter(Boolean).join("; "));
 }
 
 /** @param {Actor} actor @returns {?number} The share of time asleep, from 0 to 1, if it is known. */
