@@ -6,7 +6,10 @@ use std::{
     ops::Range,
 };
 
+use procfs::net::{TcpNetEntry, TcpState};
 use tokio::net::TcpSocket;
+
+use crate::wait::until;
 
 /// Below the range from which the kernel gives ports to outgoing connections.
 const CANDIDATES: Range<u16> = 12_000..32_000;
@@ -39,4 +42,18 @@ impl fmt::Display for Port {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.address.fmt(f)
     }
+}
+
+/// Waits until nothing listens at an IPv4 address, and every client has closed its connection to it.
+///
+/// A server's own close does not ensure either. A child that another test has just forked has copies
+/// of the server's sockets until its `exec`, and a busy client takes time to read the close.
+pub async fn until_closed(address: SocketAddr) {
+    let is_open = |socket: &TcpNetEntry| match socket.state {
+        TcpState::Listen => socket.local_address == address,
+        TcpState::Established | TcpState::CloseWait => socket.remote_address == address,
+        _ => false,
+    };
+    let is_closed = async || !procfs::net::tcp().expect("/proc/net/tcp").iter().any(is_open);
+    until(&format!("{address} and all connections to it are closed"), is_closed).await;
 }

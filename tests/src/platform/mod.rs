@@ -21,7 +21,7 @@ use tokio::{
 use crate::{
     capacity::Capacity,
     host::{Acts, Guard, Host},
-    ports::Port,
+    ports::{Port, until_closed},
     server::{Answer, Peer, Server, Tls, respond},
     wait::until,
 };
@@ -243,10 +243,13 @@ impl Platform {
         actors.for_each(|actor| self.with(&actor, |actor| actor.host = Some(host.clone())));
     }
 
-    /// Puts the actor to sleep, and closes its address for good.
+    /// Puts the actor to sleep, and closes its address for good. It returns once Envoy has noticed,
+    /// since a request that Envoy sends on a connection that is closing cannot be replayed. The
+    /// test must have closed its WebSockets to the actor.
     pub async fn suspend(&self, actor: &str) {
-        let host = self.with(actor, |actor| actor.host.take());
-        host.expect("it runs").close().await;
+        let host = self.with(actor, |actor| actor.host.take()).expect("it runs");
+        host.close().await;
+        until_closed(host.address).await;
     }
 
     /// Puts the actor to sleep. Its address keeps its connections, and goes to the next actor.

@@ -43,7 +43,8 @@ async fn a_browser_opens_a_websocket_through_tls_held_cached_and_replayed() {
     let echo = format!(
         "new Promise(end => {{ const socket = new WebSocket('wss://{origin}/websocket');
          socket.onopen = () => socket.send('ping');
-         socket.onmessage = event => end(event.data); socket.onclose = event => end(event.code) }})"
+         socket.onmessage = event => {{ end(event.data); socket.close() }};
+         socket.onclose = event => end(event.code) }})"
     );
 
     assert_eq!(browser.evaluate(&echo).await, "ping", "cached");
