@@ -45,7 +45,7 @@ pub async fn over_network(
 ) -> Result<(), String> {
     let result = timeout(limit, run(check, address, hosts)).await;
     let result = result.unwrap_or_else(|_| Err(anyhow!("no answer within --ready-timeout")));
-    result.map_err(|error| format!("--ready-check {check} failed at {address}: {error:#}"))
+    result.map_err(|error| format!("the ready check `{check}` failed at {address}: {error:#}"))
 }
 
 async fn run(check: &ReadyCheck, address: SocketAddr, hosts: &[Arc<str>]) -> anyhow::Result<()> {

@@ -2,7 +2,7 @@
 //! anything. The catalog crate parses the file, and `sections` parses its `gateway` and
 //! `coordinator` keys. `rouse run` prints the same [`warnings`] when it starts.
 
-use std::path::PathBuf;
+use std::{net::SocketAddr, path::PathBuf};
 
 use jiff::Timestamp;
 use rouse_backends::{missing_executable, missing_program, unset_macro};
@@ -51,7 +51,7 @@ impl CheckFlags {
         if let Some(problem) = settings.directory.listings().find_map(lacks_user_or_variables) {
             return Err(settings.source.explain(problem));
         }
-        let warnings = warnings(&settings);
+        let warnings = warnings(&settings, gateway.listen);
         let rows = settings.directory.listings().map(|Listing { name, spec, .. }| {
             let tcp = spec.tcp.map(|listen| format!("tcp://{listen}"));
             let hosts: Vec<_> = spec.hosts.iter().map(ToString::to_string).chain(tcp).collect();
@@ -95,14 +95,15 @@ fn next_window(awake: &Awake) -> String {
 }
 
 /// Returns up to ten warnings about settings that will cause trouble for one actor. Each warning
-/// names its line in the file.
-pub fn warnings(settings: &Settings) -> Vec<String> {
+/// names its line in the file. `gateway` is the address at which clients reach Rouse.
+pub fn warnings(settings: &Settings, gateway: SocketAddr) -> Vec<String> {
     const MOST: usize = 10;
     let directory = &settings.directory;
     let problems = directory.listings().flat_map(|listing| {
         let fatal = lacks_user_or_variables(listing).or_else(|| cannot_start(listing));
         [
             fatal,
+            has_gateways_port(listing, gateway),
             cannot_be_asked(listing),
             has_unset_macro(listing),
             outlives_its_need(listing, directory),
@@ -176,6 +177,17 @@ fn cannot_start(Listing { key, name, spec }: &Listing) -> Option<Problem> {
         (None, false) => ("dir", format!("{} is not a folder", dir.display())),
     };
     Some(Problem::new(&["actors", key, setting], fix))
+}
+
+/// Returns a problem if a program is to listen on the port that the gateway has. Both often default
+/// to 8080. A gateway on an outside address leaves the port free on loopback, where programs listen.
+fn has_gateways_port(Listing { key, spec, .. }: &Listing, gateway: SocketAddr) -> Option<Problem> {
+    let covers_loopback = gateway.ip().is_loopback() || gateway.ip().is_unspecified();
+    spec.command().and(spec.port()).filter(|port| covers_loopback && *port == gateway.port())?;
+    let fix = format!(
+        "Rouse itself listens at {gateway}; give the program another port, or move Rouse with `listen` under `gateway`"
+    );
+    Some(Problem::new(&["actors", key, "port"], fix))
 }
 
 /// Returns a problem if `busy` runs a program that does not exist, as a path that lacks `http:` does.

@@ -153,7 +153,9 @@ impl RunFlags {
             admin: admin_address,
             token_file: Some(token_file),
         };
-        warnings(&settings).iter().for_each(|warning| eprintln!("warning: {warning}"));
+        warnings(&settings, gateway.listen)
+            .iter()
+            .for_each(|warning| eprintln!("warning: {warning}"));
         let tcp_listens = gateway.tcp.iter().map(|tcp| tcp.listen);
         let certificates = gateway.tls.certificate_files();
         supervise(RunConfig {

@@ -213,6 +213,22 @@ async fn check_lists_each_actor_with_its_hosts_and_names_a_wrong_flag_by_its_lin
 }
 
 #[tokio::test]
+async fn check_warns_of_a_program_on_the_gateways_own_port() {
+    let warning = "rouse.yaml:2: actors.a.port: Rouse itself listens at";
+    for (gateway, clashes) in [
+        ("{}", true),
+        ("{ listen: '0.0.0.0:8080' }", true),
+        ("{ listen: '127.0.0.1:8081' }", false),
+        ("{ listen: '192.0.2.1:8080' }", false),
+    ] {
+        let file = format!("actors:\n  a: {{ command: 'true', port: 8080 }}\ngateway: {gateway}");
+        let checked = Folder::with(&file).finish(&["check"]).await;
+        assert!(checked.succeeded, "{gateway}: {}", checked.stderr);
+        assert_eq!(checked.stderr.contains(warning), clashes, "{gateway}: {}", checked.stderr);
+    }
+}
+
+#[tokio::test]
 async fn a_flag_wins_over_a_variable_and_that_over_the_file_whose_paths_start_at_it() {
     let folder = Folder::default();
     folder.write(
