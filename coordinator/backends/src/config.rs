@@ -27,12 +27,12 @@ pub struct BackendConfig {
     pub backend: Option<String>,
     /// How long a lookup may take before another is sent beside it
     ///
-    /// Keep it above the time that lookups usually take.
+    /// Keep this timeout above the time that the backend's lookups usually take.
     #[arg(long, env = "ROUSE_LOOKUP_TIMEOUT", value_name = "TIME", default_value = "2s", value_parser = values::duration)]
     pub lookup_timeout: Duration,
     /// How long one resume call may take, even if no request waits for it any more
     ///
-    /// After this time the call is cut off, and tried again.
+    /// Rouse cuts off a resume call that takes longer than this, and then makes the call again.
     #[arg(long, env = "ROUSE_RESUME_TIMEOUT", value_name = "TIME", default_value = "5m", value_parser = values::duration)]
     resume_timeout: Duration,
     /// Put an actor to sleep once it has gone unused for this long: from 2s to a year, or never
@@ -53,7 +53,8 @@ pub struct BackendConfig {
     pub busy: BusyConfig,
     /// How long one suspend call may take
     ///
-    /// After this time the call is cut off, and its outcome is unknown.
+    /// Rouse cuts off a suspend call that takes longer than this, and then does not know whether the
+    /// actor has stopped.
     #[arg(long, env = "ROUSE_SUSPEND_TIMEOUT", value_name = "TIME", default_value = "5m", value_parser = values::duration)]
     suspend_timeout: Duration,
     /// After a resume, wait for: tcp, http, http:/PATH or none [default: tcp; none for Substrate]

@@ -137,12 +137,13 @@ pub struct GatewayConfig {
     pub(crate) cors_origin: Vec<String>,
     /// Routes cached by each Envoy worker; 0 turns the cache off
     ///
-    /// With --filter native, all workers share one cache of this size.
+    /// The native filter (--filter native) instead keeps one cache of this many routes, which all of
+    /// Envoy's workers share.
     #[arg(long, value_name = "N", default_value = "20000", value_parser = clap::value_parser!(u32).range(..=1_000_000))]
     pub(crate) cached_routes: u32,
     /// Further clusters for actors' addresses, used once there are over 1,000 addresses
     ///
-    /// Their statistics are under names like actors_http1_3.
+    /// Envoy's statistics list these clusters under names like actors_http1_3.
     #[arg(long, value_name = "N", default_value = "8", value_parser = clap::value_parser!(u8).range(..=64))]
     pub(crate) address_shards: u8,
     /// Envoy's heap limit, near which it sheds new requests
@@ -153,7 +154,7 @@ pub struct GatewayConfig {
     pub(crate) max_memory: u64,
     /// How many clients may be connected at once [default: what --max-memory and this shell's `ulimit -Hn` allow]
     ///
-    /// That is one for each 8 KiB of --max-memory, and at most three quarters of `ulimit -Hn`.
+    /// The default allows one client for each 8 KiB of --max-memory, and at most three quarters of `ulimit -Hn`.
     #[arg(long, value_name = "N", value_parser = values::limit)]
     pub(crate) max_connections: Option<usize>,
     /// How many proxies stand in front, whose forwarding headers are believed. Unless every

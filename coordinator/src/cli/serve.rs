@@ -134,7 +134,7 @@ pub struct CoordinatorConfig {
     log_level: Level,
     /// Export traces by OTLP over gRPC, like http://127.0.0.1:4317
     ///
-    /// It uses no TLS. The usual OTEL_* variables work too.
+    /// The export of traces uses no TLS. The usual OTEL_* variables work too.
     #[arg(long, env = "ROUSE_OTLP_ENDPOINT", value_name = "URL", hide_env_values = true)]
     otlp_endpoint: Option<String>,
     #[command(flatten)]

@@ -23,7 +23,8 @@ pub struct StoreFlags {
     valkey: Vec<String>,
     /// Take each --valkey as a seed node of a cluster
     ///
-    /// In ROUSE_VALKEY, put commas between the nodes.
+    /// The variable ROUSE_VALKEY can give several of the cluster's seed nodes, with commas between
+    /// their URLs.
     #[arg(long, env = "ROUSE_VALKEY_CLUSTER", value_parser = BoolishValueParser::new())]
     valkey_cluster: bool,
     /// CA certificates to trust for Valkey [default: the system's]
