@@ -24,10 +24,12 @@ impl OperatorToken {
         let load = |file: Option<&PathBuf>| {
             FlagFile::given("--operator-token-file", file).map(BearerToken::load)
         };
-        let given = load(self.operator_token_file.as_ref()).transpose()?;
+        if let Some(given) = load(self.operator_token_file.as_ref()) {
+            return given.map(Some);
+        }
         // A run's own file can be out of reach, and most of what a command shows needs no token.
         let found = admin.and_then(RunInfo::token_file_at);
-        Ok(given.or(load(found.as_ref()).and_then(Result::ok)))
+        Ok(load(found.as_ref()).and_then(Result::ok))
     }
 
     /// Returns the headers that carry the token that [`Self::load`] finds, which may be none.
