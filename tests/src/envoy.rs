@@ -13,6 +13,7 @@ use tempfile::TempDir;
 use crate::{
     client::{Call, host_of, sum_samples},
     grpc::GrpcClient,
+    guide::blocks_in,
     ports::Port,
     process::{Process, filter_module, in_repository, rouse, run, tool},
     wait::until,
@@ -197,7 +198,7 @@ pub fn edit_filter(listener: &mut Value, change: impl FnOnce(&mut Value)) {
 /// The change that the manual gives for a config of one's own.
 pub(crate) fn make_native(config: &mut Value) {
     let manual = include_str!("../../docs/native.md");
-    let parts = manual.split("```yaml").nth(1).and_then(|rest| rest.split("```").next());
+    let parts = blocks_in(manual, "yaml").next();
     let module = in_repository("dist/librouse_filter.so");
     let parts =
         parts.expect("a block").replace("/path/to/librouse_filter.so", &module.to_string_lossy());

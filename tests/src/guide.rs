@@ -25,6 +25,12 @@ pub fn blocks(page: &str) -> impl Iterator<Item = (&str, &str)> {
     page.split("```").skip(1).step_by(2).filter_map(|block| block.split_once('\n'))
 }
 
+/// Returns the content of each of a page's blocks of code in one language.
+pub fn blocks_in<'a>(page: &'a str, language: &'a str) -> impl Iterator<Item = &'a str> {
+    let is_wanted = move |marks: &str| marks.split(' ').next() == Some(language);
+    blocks(page).filter(move |(marks, _)| is_wanted(marks)).map(|(_, content)| content)
+}
+
 /// Somebody who follows a guide, in a folder of their own. The servers that they have started are ended
 /// when this is dropped.
 #[derive(Default)]

@@ -8,17 +8,12 @@ use super::{Namespace, shell};
 use crate::{
     client::{Call, host_of},
     docker::setting,
-    guide::Reader,
+    guide::{Reader, blocks_in},
     ports::Port,
     run::Folder,
 };
 
 const GUIDE: &str = include_str!("../../../docs/kubernetes.md");
-
-/// Returns a page's blocks of code in one language.
-pub fn blocks_in(page: &'static str, language: &'static str) -> impl Iterator<Item = &'static str> {
-    page.split("```").skip(1).step_by(2).filter_map(move |block| block.strip_prefix(language))
-}
 
 /// The chart's release in `home`, for the Services in `apps`.
 pub struct Chart<'a> {
@@ -75,7 +70,7 @@ impl<'a> Chart<'a> {
             .replace("kubectl", &format!("kubectl --kubeconfig {}", setting("TEST_KUBECONFIG")))
             .replace(".shop.", &format!(".{}.", self.apps.name))
             .replace("8080", &port.number().to_string());
-        Reader::default().follow(&format!("```console{session}```")).await;
+        Reader::default().follow(&format!("```console\n{session}```")).await;
     }
 
     fn in_own_namespaces(&self, commands: &str) -> String {

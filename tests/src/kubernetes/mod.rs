@@ -25,7 +25,7 @@ use tokio_util::{either::Either, task::AbortOnDropHandle};
 pub use self::{
     app::{Answer, App},
     calls::Caller,
-    chart::{Chart, blocks_in},
+    chart::Chart,
     tap::Tap,
 };
 use crate::{

@@ -8,7 +8,6 @@ use rouse_tests::{
     stack::Plan,
     wait::until,
 };
-use serde_json::json;
 
 use crate::{A, B};
 
@@ -34,9 +33,8 @@ async fn start() -> Run {
 #[tokio::test]
 async fn the_page_turns_into_the_app_or_says_that_it_failed() {
     let (run, browser) = (start().await, Browser::start().await);
-    let visit = async |url: &str| browser.post("/url", json!({"url": url})).await;
     let address = run.url("notes") + "?q=%3Cscript%3E#part";
-    visit(&address).await;
+    browser.open(&address).await;
     browser.until_shows("Starting notes").await;
     browser.until_shows("4 s").await;
     if std::env::var_os("UPDATE_SCREENSHOT").is_some() {
@@ -49,14 +47,14 @@ async fn the_page_turns_into_the_app_or_says_that_it_failed() {
     run.process.logs(&["notes | ", "GET /?q="]).await;
     assert_eq!(run.process.log().matches("GET /?q=").count(), 1, "the app sees one request");
 
-    visit(&run.url("broken")).await;
+    browser.open(&run.url("broken")).await;
     browser.until_shows("Starting broken").await;
     run.folder.write("fail", "");
     browser.until_shows("broken failed to start").await;
     for (actor, text) in
         [("broken", "failed to start"), ("own", "Warming own up"), ("other", "Nothing is here")]
     {
-        visit(&run.url(actor)).await;
+        browser.open(&run.url(actor)).await;
         browser.until_shows(text).await;
         assert!(!browser.evaluate("document.body.innerHTML").await.to_string().contains("secret"));
     }
@@ -109,7 +107,7 @@ async fn only_the_scripts_of_a_named_origin_can_read_a_refusal() {
     stack.platform.script(B, |script| script.lookup = Reply::Status(404, ""));
     let target = format!("http://b.demo.localhost:{}/", stack.envoy.address.port());
     for (page, expected) in [("notes", "actor_not_found"), ("other", "blocked")] {
-        browser.post("/url", json!({"url": site.url(page)})).await;
+        browser.open(&site.url(page)).await;
         for options in ["{}", "{method: 'PUT', credentials: 'include', headers: {'x-own': '1'}}"] {
             let read = format!(
                 "fetch('{target}', {options}).then(r => r.headers.get('x-rouse-reason'), () => 'blocked')"
@@ -135,7 +133,7 @@ async fn a_form_that_a_browser_submits_is_held_and_served_under_wake_on_navigati
         }).listen(process.env.PORT, '127.0.0.1')",
     );
     let (run, browser) = (folder.run(&[]).await, Browser::start().await);
-    browser.post("/url", json!({"url": run.url("a")})).await;
+    browser.open(&run.url("a")).await;
     browser.until_shows("Write").await;
     assert!(run.folder.finish(&["sleep", "a"]).await.succeeded);
     assert_eq!(

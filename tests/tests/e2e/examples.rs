@@ -95,7 +95,7 @@ async fn a_terminal_in_a_browser_is_paused_and_wakes_at_the_next_keystroke() {
     assert_eq!(run.get("terminal").send().await.status, 401);
     // With this renderer, the terminal's text is in the page.
     let url = run.url("terminal").replace("://", "://ann:s3cr3t@") + "?rendererType=dom";
-    browser.post("/url", json!({"url": url})).await;
+    browser.open(&url).await;
     let has_prompt = "/[#$]/.test(document.querySelector('.xterm-rows')?.innerText)";
     until("it has a prompt", async || browser.evaluate(has_prompt).await == true).await;
     browser.type_line("word=kept; echo $word-$((6 * 7))").await;

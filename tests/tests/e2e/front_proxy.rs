@@ -4,6 +4,7 @@ use http::Method;
 use rouse_proto::FORWARDING_HEADERS;
 use rouse_tests::{
     client::Call,
+    guide::blocks_in,
     ports::Port,
     process::{Process, tool},
     run::Folder,
@@ -16,8 +17,7 @@ use crate::A;
 async fn the_manuals_nginx_snippet_keeps_the_port_carries_websockets_and_lets_nothing_be_forged() {
     let stack = Plan { envoy: &["--trusted-hops=1"], ..Plan::default() }.start().await;
     let manual = include_str!("../../../docs/behind-a-proxy.md");
-    let snippet =
-        manual.split("```nginx").nth(1).and_then(|rest| rest.split("```").next()).unwrap();
+    let snippet = blocks_in(manual, "nginx").next().unwrap();
     let (folder, port) = (Folder::default(), Port::free());
     let snippet = snippet.replace("rouse:8080", &stack.envoy.address.to_string());
     let scratch = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]

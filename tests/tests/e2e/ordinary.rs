@@ -39,7 +39,7 @@ async fn a_browser_opens_a_websocket_through_tls_held_cached_and_replayed() {
         (Plan { envoy, ..Plan::default() }.start().await, Browser::start().await);
     stack.platform.script(A, |script| script.route_ttl_ms = 60_000);
     let origin = format!("a.demo.localhost:{}", stack.envoy.address.port());
-    browser.post("/url", json!({"url": format!("https://{origin}/status/200")})).await;
+    browser.open(&format!("https://{origin}/status/200")).await;
     let echo = format!(
         "new Promise(end => {{ const socket = new WebSocket('wss://{origin}/websocket');
          socket.onopen = () => socket.send('ping');

@@ -77,7 +77,7 @@ async fn the_page_is_live_and_outside_text_stays_text() {
     waiters.extend([(1, A), (0, B), (0, C)].map(hold));
 
     for replica in stack.replicas.iter().rev() {
-        browser.post("/url", json!({"url": format!("http://{}/", replica.admin)})).await;
+        browser.open(&format!("http://{}/", replica.admin)).await;
         for text in ["demo/a\tnode-0", "actor_locked", "demo/b\tnode-1", "no_capacity", C] {
             browser.until_shows(text).await;
         }

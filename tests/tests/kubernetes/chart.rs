@@ -4,7 +4,8 @@ use std::{fs, net::SocketAddr};
 
 use rouse_tests::{
     client::Call,
-    kubernetes::{Answer, App, Chart, Namespace, blocks_in, shell},
+    guide::blocks_in,
+    kubernetes::{Answer, App, Chart, Namespace, shell},
     process::{in_repository, rouse, run, tool},
     valkey::lease_key,
     wait::{until, until_some},

@@ -5,7 +5,8 @@ use std::fs;
 use rouse_tests::{
     client::Call,
     docker::setting,
-    kubernetes::{Chart, Namespace, blocks_in},
+    guide::blocks_in,
+    kubernetes::{Chart, Namespace},
     process::in_repository,
     wait::until,
 };
