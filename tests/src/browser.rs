@@ -22,7 +22,7 @@ pub struct Browser {
     _closed: Port,
     _driver: Process,
     _firefox: Process,
-    _profile: tempfile::TempDir,
+    profile: tempfile::TempDir,
 }
 
 impl Browser {
@@ -56,14 +56,8 @@ impl Browser {
         let mut driver = Process::start(driver);
         driver.until_listening(&port).await;
         let session = String::new();
-        let mut browser = Self {
-            session,
-            port,
-            _closed: closed,
-            _driver: driver,
-            _firefox: firefox,
-            _profile: profile,
-        };
+        let mut browser =
+            Self { session, port, _closed: closed, _driver: driver, _firefox: firefox, profile };
         let created = browser
             .post("", json!({"capabilities": {"alwaysMatch": {"acceptInsecureCerts": true}}}))
             .await;
@@ -133,6 +127,14 @@ impl Browser {
                 .is_some_and(|all| all.contains(text))
         };
         until(&format!("the page shows {text}"), shows).await;
+    }
+
+    /// Returns whether Firefox's database of visited pages, as it is on disk, has this text anywhere.
+    pub fn history_has(&self, text: &str) -> bool {
+        ["places.sqlite", "places.sqlite-wal"].iter().any(|name| {
+            let bytes = fs::read(self.profile.path().join(name)).unwrap_or_default();
+            String::from_utf8_lossy(&bytes).contains(text)
+        })
     }
 
     pub async fn save_screenshot(&self, path: &str) {

@@ -1,5 +1,5 @@
-//! The operator's token on the command line: the flag that names it, the one that `rouse run` makes
-//! for itself, and the link to the status page that holds it.
+//! The operator's token on the command line: the flag that names it, and the one that `rouse run` makes
+//! for itself.
 
 use std::path::{Path, PathBuf};
 
@@ -45,11 +45,4 @@ pub fn make_token(folder: &Path) -> anyhow::Result<(PathBuf, String)> {
     let path = folder.join(TOKEN_FILE);
     state::replace(&path, &token).with_context(|| format!("cannot write {}", path.display()))?;
     Ok((path, token))
-}
-
-/// Returns the link that opens the status page with the token. The token is in the fragment, which
-/// a browser sends to no server and leaves out of every `Referer`.
-pub fn status_link(admin: &HostPort, token: &str) -> String {
-    let token: String = url::form_urlencoded::byte_serialize(token.as_bytes()).collect();
-    format!("http://{admin}/#token={token}")
 }

@@ -22,11 +22,14 @@ use serde_json::json;
 
 use super::{
     check::warnings,
-    operator_token::{make_token, status_link},
+    operator_token::make_token,
     sections::{ConfigSection, flag_with},
     serve::CoordinatorConfig,
 };
-use crate::run::{LAST_GOOD_FILE, RunConfig, RunInfo, StateFolder, supervise};
+use crate::{
+    run::{LAST_GOOD_FILE, RunConfig, RunInfo, StateFolder, supervise},
+    server::sign_in,
+};
 
 const DEFAULT_FILE: &str = "rouse.yaml";
 /// The file in the state folder that holds a config which was generated from the flags.
@@ -159,7 +162,8 @@ impl RunFlags {
         let tcp_listens = gateway.tcp.iter().map(|tcp| tcp.listen);
         let certificates = gateway.tls.certificate_files();
         supervise(RunConfig {
-            banner: banner(&settings, &gateway, &status_page(admin_address, new_token)),
+            banner: banner(&settings, &gateway, admin_address)
+                + &sign_in_line(admin_address, new_token),
             listens: [gateway.listen].into_iter().chain(tcp_listens).collect(),
             envoy_admin: gateway.admin.clone(),
             certificates: certificates.iter().map(absolute).collect::<Result<_, _>>()?,
@@ -289,13 +293,13 @@ fn scheme(gateway: &GatewayConfig) -> &'static str {
     if gateway.tls.tls_cert.is_some() { "https" } else { "http" }
 }
 
-/// Returns how the banner gives the status page. The link holds a token that this run has made, unless
-/// the banner goes to systemd's journal, which keeps it and lets others read it.
-fn status_page(admin: SocketAddr, new_token: Option<String>) -> String {
-    match new_token.filter(|_| !writes_to_journal()) {
-        Some(token) => status_link(&admin.into(), &token),
-        None => format!("http://{admin}/"),
-    }
+/// Returns the banner's last line, whose link holds the token that this run has made. The line is left
+/// out of systemd's journal, which would keep it and let others read it.
+fn sign_in_line(admin: SocketAddr, new_token: Option<String>) -> String {
+    let link = new_token
+        .filter(|_| !writes_to_journal())
+        .map(|token| sign_in::link(&admin.into(), &token));
+    link.map(|link| format!("To use the status page's buttons, open {link}\n")).unwrap_or_default()
 }
 
 /// Returns whether standard output is the stream that systemd names in `JOURNAL_STREAM`. A desktop's
@@ -307,7 +311,7 @@ fn writes_to_journal() -> bool {
 }
 
 /// Returns the text that tells the user where Rouse and each of its actors can be reached.
-fn banner(settings: &Settings, gateway: &GatewayConfig, status_page: &str) -> String {
+fn banner(settings: &Settings, gateway: &GatewayConfig, admin: SocketAddr) -> String {
     let (scheme, port) = (scheme(gateway), gateway.listen.port());
     let own = format!("{scheme}://{}/", reachable(gateway.listen));
     let line = |Listing { name, spec, .. }: &Listing| {
@@ -325,5 +329,5 @@ fn banner(settings: &Settings, gateway: &GatewayConfig, status_page: &str) -> St
         0 => String::new(),
         more => format!("  and {more} more, which `rouse check` lists\n"),
     };
-    format!("Rouse is serving at {own}, with its status at {status_page}\n{shown}{rest}")
+    format!("Rouse is serving at {own}, with its status at http://{admin}/\n{shown}{rest}")
 }

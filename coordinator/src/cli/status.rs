@@ -7,12 +7,11 @@ use anyhow::Context;
 use rouse_core::gate::PoolUsage;
 use rouse_system::printable;
 
-use super::{
-    admin_client::AdminClient,
-    operator_token::{OperatorToken, status_link},
-    table::table,
+use super::{admin_client::AdminClient, operator_token::OperatorToken, table::table};
+use crate::server::{
+    sign_in,
+    status::{ReplicaStatus, ResumeStatus},
 };
-use crate::server::status::{ReplicaStatus, ResumeStatus};
 
 /// The flags of `rouse status`.
 #[derive(clap::Args)]
@@ -37,7 +36,7 @@ impl StatusFlags {
             let token = self.token.load(Some(&admin))?.context(
                 "no operator's token was found; run this as the user who runs Rouse (for the service, with `sudo -u rouse`), or give --operator-token-file",
             )?;
-            return Ok(status_link(&admin, &token.reveal()) + "\n");
+            return Ok(sign_in::link(&admin, &token.reveal()) + "\n");
         }
         let (status, json) = self.admin.get("/status", http::HeaderMap::new()).await?;
         Ok(if self.json { json } else { describe(&status)? })

@@ -64,8 +64,8 @@ impl Peer {
     }
 }
 
-/// Returns whether a request has the operator's token. A browser never adds that header by itself,
-/// as it does a cookie, so no other site can make a request that has it.
+/// Returns whether a request has the operator's token. A browser never adds a bearer token by
+/// itself, as it does a cookie or Basic credentials, so no other site can make a request that has it.
 pub fn has_token(headers: &HeaderMap, server: &ServerState) -> bool {
     let both = headers.get(AUTHORIZATION).zip(server.operator_token.as_ref());
     both.is_some_and(|(given, own)| given.as_bytes().ct_eq(own.header().as_bytes()).into())

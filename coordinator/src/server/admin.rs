@@ -14,7 +14,7 @@ use axum::{
 use http::{HeaderMap, StatusCode, Uri, header::CONTENT_TYPE};
 
 use super::{
-    ServerState, access::Peer, actions, actors, logs, overview, page, status::StatusReader,
+    ServerState, access::Peer, actions, actors, logs, overview, page, sign_in, status::StatusReader,
 };
 
 /// The headers of every response. They keep other sites from framing, embedding or scripting what
@@ -59,6 +59,7 @@ pub fn routes(server: Arc<ServerState>) -> Router {
         .route("/actors/{*actor}", get(show_actor))
         .route("/logs/{*actor}", get(logs::show))
         .route("/overview", get(overview::show))
+        .route(sign_in::PATH, get(sign_in::show))
         .route("/operator", get(actions::check_token))
         .route("/actions/{action}/{*actor}", post(actions::perform))
         .layer(map_response(async |response: Response| (SAFEGUARDS, response).into_response()))

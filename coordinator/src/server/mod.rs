@@ -14,6 +14,7 @@ pub mod links;
 pub mod logs;
 mod overview;
 mod page;
+pub mod sign_in;
 pub mod status;
 mod time_asleep;
 

@@ -6,7 +6,7 @@ use http::header::CONTENT_TYPE;
 
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 /// Each file's path on the admin port, its type and its content.
-const FILES: [(&str, &str, &str); 9] = [
+const FILES: [(&str, &str, &str); 10] = [
     ("/", "text/html; charset=utf-8", include_str!("page/index.html")),
     ("/page/style.css", "text/css; charset=utf-8", include_str!("page/style.css")),
     ("/page/main.js", SCRIPT, include_str!("page/main.js")),
@@ -15,6 +15,7 @@ const FILES: [(&str, &str, &str); 9] = [
     ("/page/dom.js", SCRIPT, include_str!("page/dom.js")),
     ("/page/list.js", SCRIPT, include_str!("page/list.js")),
     ("/page/replica.js", SCRIPT, include_str!("page/replica.js")),
+    ("/page/sign-in.js", SCRIPT, include_str!("page/sign-in.js")),
     ("/page/words.js", SCRIPT, include_str!("page/words.js")),
 ];
 

@@ -17,11 +17,17 @@ const FOCUS: &str = "document.activeElement.id || document.activeElement.textCon
 
 /// Opens the link that the run has printed, and waits until the page has taken its token.
 pub async fn open_as_operator(run: &Run) -> Browser {
-    let (banner, browser) = (run.process.logs(&["its status at"]).await, Browser::start().await);
+    let browser = Browser::start().await;
     browser.resize(1280, 800).await;
-    browser.open(banner.rsplit(' ').next().unwrap()).await;
-    browser.until_equal("document.getElementById('wake').ariaDisabled", json!("false")).await;
+    sign_in(&browser, run).await;
     browser
+}
+
+/// Opens the link that a run has printed, and waits until the page's buttons work.
+pub async fn sign_in(browser: &Browser, run: &Run) {
+    let line = run.process.logs(&["/sign-in/"]).await;
+    browser.open(line.rsplit(' ').next().unwrap()).await;
+    browser.until_equal("document.getElementById('wake')?.ariaDisabled", json!("false")).await;
 }
 
 async fn choose(browser: &Browser, actor: &str) {

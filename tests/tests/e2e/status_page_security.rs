@@ -1,5 +1,6 @@
 //! The operator's token on the status page, and what other sites and actors can do to that page.
 
+use base64::prelude::*;
 use http::Method;
 use rouse_tests::{
     browser::Browser,
@@ -9,12 +10,18 @@ use rouse_tests::{
     process::{Process, rouse},
     replica::Replica,
     run::{Folder, Run, SERVER},
+    wait::until,
 };
 use serde_json::json;
 
-use crate::status_page::open_as_operator;
+use crate::status_page::{open_as_operator, sign_in};
 
 const TALKER: &str = "actors: { a: { command: 'echo password; SERVER' } }";
+
+/// Returns the `authorization` header that a browser makes of a user name and a password.
+fn basic(user: &str, password: &str) -> String {
+    format!("Basic {}", BASE64_STANDARD.encode(format!("{user}:{password}")))
+}
 
 #[tokio::test]
 async fn actions_and_output_need_the_token_even_on_loopback() {
@@ -28,6 +35,7 @@ async fn actions_and_output_need_the_token_even_on_loopback() {
         ("cookie", &as_cookie),
         ("authorization", &too_short),
         ("authorization", "Bearer "),
+        ("authorization", &basic(&token, "")),
     ] {
         let call = |path: &str| {
             Call::get(run.admin(), &format!("{path}?history&{as_cookie}")).header(name, value)
@@ -88,14 +96,14 @@ async fn each_run_has_a_new_token_and_prints_none_into_the_journal() {
         ]);
         command.arg(rouse("run").get_program());
         let mut process = Process::start(command);
-        let banner = process.logs(&["its status at"]).await;
+        process.logs(&["its status at"]).await;
         let (token, link) = (
             folder.read("state/operator-token"),
             folder.finish(&["status", "--link"]).await.stdout,
         );
         process.shut_down();
-        assert!(token.len() == 32 && link.ends_with(&format!("/#token={token}\n")), "{link}");
-        assert_eq!(banner.contains(&token), stream == "0:0", "{banner}");
+        assert!(token.len() == 32 && link.starts_with(&format!("http://{token}@")), "{link}");
+        assert_eq!(process.log().contains(&token), stream == "0:0", "{}", process.log());
         tokens.push(token);
     }
     assert_ne!(tokens[0], tokens[1]);
@@ -103,7 +111,7 @@ async fn each_run_has_a_new_token_and_prints_none_into_the_journal() {
 
 #[tokio::test]
 async fn a_token_of_the_users_own_is_not_printed_and_can_be_typed_or_linked() {
-    let (files, token) = (Secrets::default(), "s3cr3t +&#%é");
+    let (files, token) = (Secrets::default(), "s3cr3t +&#%41:@/\"é");
     let flag =
         format!("--operator-token-file={}", files.put("token", &format!("\u{feff}{token}\r\n")));
     let run = Folder::with(TALKER).run(&[&flag]).await;
@@ -121,9 +129,48 @@ async fn a_token_of_the_users_own_is_not_printed_and_can_be_typed_or_linked() {
     browser.post("/refresh", json!({})).await;
     browser.until_shows("need the operator's token").await;
     browser.click("#token").await;
-    browser.type_line(run.command(&["status", "--link"]).await.trim()).await;
+    let link = run.command(&["status", "--link"]).await;
+    browser.type_line(link.trim()).await;
     browser.until_shows("password").await;
+
+    browser.evaluate("sessionStorage.clear()").await;
+    browser.open(link.trim()).await;
+    browser.until_equal("document.getElementById('wake')?.ariaDisabled", json!("false")).await;
     assert!(!run.process.log().contains("s3cr3t"));
+}
+
+#[tokio::test]
+async fn a_new_runs_link_works_in_the_same_browser_and_its_history_has_neither_token() {
+    let (browser, admin) = (Browser::start().await, Port::free());
+    let mut tokens = Vec::new();
+    for _ in 0..2 {
+        let file = format!("coordinator: {{ admin_listen: '{admin}' }}\n{TALKER}");
+        let mut run = Run::start(&file).await;
+        sign_in(&browser, &run).await;
+        tokens.push(run.token());
+        run.process.shut_down();
+    }
+
+    // Firefox writes visits in order, so the links' visits are on disk once this one is.
+    browser.open(&format!("http://{admin}/#the-last-visit")).await;
+    until("the history is written", async || browser.history_has("#the-last-visit")).await;
+    assert!(!tokens.iter().any(|token| browser.history_has(token)));
+}
+
+#[tokio::test]
+async fn the_sign_in_page_has_only_the_user_name_that_was_sent_and_has_it_as_text() {
+    let run = Run::start(TALKER).await;
+    let call = || Call::get(run.admin(), "/sign-in/");
+    let unasked = call().send().await;
+    assert!(unasked.status == 401 && unasked.text().contains(r#"data-token="""#), "{unasked:?}");
+    for (credentials, kept) in [
+        (basic(r#""><b>"#, ""), "%22%3E%3Cb%3E"),
+        (basic("ann", "a proxy's password"), ""),
+        ("Basic !".into(), ""),
+    ] {
+        let page = call().header("authorization", &credentials).send().await.text();
+        assert!(page.contains(&format!(r#"data-token="{kept}">"#)), "{page}");
+    }
 }
 
 #[tokio::test]

@@ -1,5 +1,5 @@
-// The entry point of the status page. It reads the address's fragment, which can bring the operator's
-// token or name an actor, and handles the keys that work anywhere on the page.
+// The entry point of the status page. It reads the address's fragment, which can name an actor, checks
+// the operator's token, and handles the keys that work anywhere on the page.
 //
 // `list.js`, `detail.js` and `replica.js` each keep one part of the page up to date.
 
@@ -12,17 +12,10 @@ import { withQuotes } from "./words.js";
 
 const TOKEN_CHECK_MS = 5000;
 
-/** @param {string} link @returns {?string} The token in a link's fragment, if it has one. */
-function tokenIn(link) {
-  return new URLSearchParams(link.split("#")[1]).get("token");
-}
-
-/** Takes the token from the fragment, and replaces the address so that it no longer shows it. */
-function takeToken() {
-  const token = tokenIn(location.href);
-  if (token === null) return;
-  history.replaceState(null, "", location.pathname);
-  keepToken(token);
+/** @param {string} typed A token, or a link that holds one. @returns {string} The token. */
+function tokenIn(typed) {
+  const userName = typed.match(/https?:\/\/([\w%]+)@/)?.[1];
+  return userName ? decodeURIComponent(userName) : typed;
 }
 
 /** Shows the actor that the fragment names, or the list alone if it names none. */
@@ -49,7 +42,6 @@ function showAccess(refusal) {
   setText(element("locked-why"), isWrong ? `That token is wrong or out of date. ${why}` : why);
 }
 
-takeToken();
 setOperator(false);
 showChosen();
 followReplica();
@@ -60,16 +52,11 @@ const checkToken = poll(
   (error) => error instanceof Refusal && showAccess(error),
 );
 
-addEventListener("hashchange", () => {
-  takeToken();
-  checkToken();
-  showChosen();
-});
+addEventListener("hashchange", showChosen);
 
 element("token-form").addEventListener("submit", (event) => {
   event.preventDefault();
-  const typed = element("token").value;
-  keepToken(tokenIn(typed) ?? typed);
+  keepToken(tokenIn(element("token").value));
   element("token").value = "";
   checkToken();
 });
