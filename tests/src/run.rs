@@ -201,6 +201,14 @@ impl Run {
             .await;
     }
 
+    /// Waits until the actor's last use has been reported. Envoy reports in batches, so only then
+    /// does the next use of another actor surely count as the later one.
+    pub async fn until_unused(&self, actor: &str) {
+        let unused = async || self.why(actor).await["unused_ms"].as_u64();
+        let is_unused = async || unused().await > Some(rouse_proto::timing::IN_USE);
+        until(&format!("{actor} is no longer in use"), is_unused).await;
+    }
+
     /// Waits until the actor is asleep, and its newest process is frozen.
     pub async fn until_paused(&self, actor: &str) {
         let is_frozen = || self.starts(actor).pop().and_then(process_state) == Some('T');

@@ -172,8 +172,7 @@ async fn room_is_made_by_the_longest_idle_and_never_by_one_that_is_busy_or_in_us
     .await;
     for actor in ["x/a", "x/b", "x/c"] {
         run.get(actor).send().await.assert_served();
-        let has_rested = async || run.why(actor).await["unused_ms"].as_u64() > Some(1000);
-        until("its use has been reported", has_rested).await;
+        run.until_unused(actor).await;
     }
     run.folder.write("a.busy", "");
     run.get("x/d").send().await.assert_served();

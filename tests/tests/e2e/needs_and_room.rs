@@ -29,7 +29,9 @@ actors:
     )
     .await;
     for user in ["a", "b", "c"] {
-        run.get(&format!("app/{user}")).send().await.assert_served();
+        let app = format!("app/{user}");
+        run.get(&app).send().await.assert_served();
+        run.until_unused(&app).await;
     }
     // An app and its database write to the same file of starts.
     assert_eq!(["a", "b", "c"].map(|user| states(&run, user)), ["", "SS", "SS"]);
