@@ -28,11 +28,11 @@ actors:
   db/{name}: {}",
     )
     .await;
-    for user in ["a", "b", "c"] {
-        let app = format!("app/{user}");
-        run.get(&app).send().await.assert_served();
-        run.until_unused(&app).await;
+    for app in ["app/a", "app/b"] {
+        run.get(app).send().await.assert_served();
+        run.until_unused(app).await;
     }
+    run.get("app/c").send().await.assert_served();
     // An app and its database write to the same file of starts.
     assert_eq!(["a", "b", "c"].map(|user| states(&run, user)), ["", "SS", "SS"]);
 }
